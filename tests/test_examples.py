@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+import hyperjax as hj
 from hyperjax.data import open_dataset
 from hyperjax.data.sources import tfds
 from hyperjax.errors import UserError
@@ -86,3 +88,36 @@ def test_pmap_learns_from_tfds_and_four_devices_agree_with_one(tmp_path):
         (losses, output), (alone, _) = train(devices=4, epochs=8), train(devices=1, epochs=1)
     assert losses[0] == pytest.approx(alone[0], abs=2e-3)
     assert float(re.search(r"accuracy ([\d.]+)% on 203 images", output)[1]) > 50
+
+
+class TestAuthorsQCN:
+    pixels = np.random.default_rng(0).random((3, 12, 12, 3), np.float32)
+    batch = hj.Batch(pixels, np.array([0, 3, 1]), pixels)
+    departures = ("raw_input", "raw_target", "softmax_lengths", "route_over_inputs")
+
+    def create(self, **fields):
+        return runpy.run_path(str(ROOT / "examples" / "authors_qcn.py"))["AuthorsQCN"](4, **fields)
+
+    def start(self, model):
+        return model.init_with_output(jax.random.key(0), self.batch, True, method="losses")
+
+    def test_without_its_departures_it_is_qcn(self):
+        plain = self.create(**dict.fromkeys(self.departures, False))
+        hj.testing.assert_close(self.start(plain), self.start(hj.models.create("qcn", 4)))
+
+    def test_it_computes_what_the_authors_code_does(self):
+        model = self.create()
+        (losses, scores), variables = self.start(model)
+        params = variables["params"]
+        assert np.std(params["routing"]["transform"]) == pytest.approx(1, abs=0.05)
+        raw = 255 * self.pixels
+        library = hj.models.create("qcn", 4, softmax_over="inputs")
+        decoder = self.start(library)[1]["params"]["decoder"]
+        out = library.apply({"params": params | {"decoder": decoder}}, raw)
+        expected = np.exp(out.lengths) / np.exp(out.lengths).sum(-1, keepdims=True)
+        hj.testing.assert_close(scores, expected)
+        hj.testing.assert_close(model.apply(variables, self.pixels, method="scores"), expected)
+        # A fresh sigmoid draws about one half everywhere.
+        errors = np.square(raw.mean(-1) - 0.5).sum((1, 2))
+        margins = hj.capsules.margin_loss(expected, self.batch.labels)
+        np.testing.assert_allclose(losses, margins + 0.0005 * errors, rtol=1e-4)
