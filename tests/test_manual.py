@@ -74,7 +74,8 @@ def test_the_models_of_ones_own_are_fit_to_train(index, name, tmp_path, caplog):
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_commands_have_real_flags_configs_and_values(words, tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text(blocks("your-own.md", "python")[0])
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    for folder in ("configs", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
     parser = argparse.ArgumentParser(allow_abbrev=False)
     importlib.import_module(f"hyperjax.cli.{words[0]}").add_arguments(parser)
