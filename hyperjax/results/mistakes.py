@@ -51,10 +51,21 @@ def worst_mistakes(scored: Evaluation, most: int) -> list[Mistake]:
 
 def commonest_mixups(scored: Evaluation, most: int) -> list[Mixup]:
     """The largest counts off the confusion matrix's diagonal."""
-    counts, names = scored.confusion, scored.class_names
-    mixups = [
-        Mixup(names[truth], names[guess], int(counts[truth, guess]), int(counts[truth].sum()))
-        for truth, guess in np.argwhere(counts)
-        if truth != guess
+    names, labels, guesses = scored.class_names, scored.split.labels, scored.predictions
+    wrong = np.stack([labels, guesses], 1)[labels != guesses]
+    pairs, times = np.unique(wrong, axis=0, return_counts=True)
+    commonest, examples = np.argsort(-times, kind="stable")[:most], np.bincount(labels)
+    return [
+        Mixup(names[truth], names[guess], int(count), int(examples[truth]))
+        for (truth, guess), count in zip(pairs[commonest], times[commonest], strict=True)
     ]
-    return sorted(mixups, key=lambda mixup: -mixup.times)[:most]
+
+
+def pooled_confusion(scored: Evaluation, most: int) -> np.ndarray:
+    """The confusion matrix. Beyond ``most`` classes, neighbours share a row and a column."""
+    classes = len(scored.class_names)
+    side = min(classes, most)
+    row_of = np.arange(classes) * side // classes
+    counts = np.zeros((side, side), np.int64)
+    np.add.at(counts, (row_of[scored.split.labels], row_of[scored.predictions]), 1)
+    return counts

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from hyperjax import data
 from hyperjax.data.display import as_picture
 from hyperjax.errors import UserError
 from hyperjax.models import CapsuleNet, own
-from hyperjax.results import mistakes, pictures
+from hyperjax.results import mistakes, pictures, redaction
 from hyperjax.results.grid import as_flag, run_folders
 from hyperjax.training.checkpoints import Checkpoints, best_epoch
 from hyperjax.training.evaluation import Evaluation
@@ -31,6 +30,7 @@ log = logging.getLogger("hyperjax")
 _MISTAKES, _MIXUPS = 24, 10
 # With more classes than this, the confusion matrix is a picture and not a table.
 _MOST_CLASSES_IN_A_TABLE = 30
+_MOST_ROWS_IN_A_PICTURE = 1000
 _CHARTS = {"loss": "Loss", "accuracy": "Accuracy", "learning_rate": "Learning rate"}
 
 
@@ -58,16 +58,19 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
     """``models`` names the user's own, for the runs that have one."""
     kinds = [_model_class(folder.read_run(), models) for folder in folders]
     open_data = functools.lru_cache(1)(data.open_dataset)  # A grid's runs mostly share their data.
-    paths = [folder.path.resolve() for folder in folders]
-    above = os.path.commonpath([path.parent for path in paths])
+    configs = [flatten_dict(folder.read_run().config, sep=".") for folder in folders]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    configs = [keys | config for config in configs]  # A user's model has keys of its own.
+    names = redaction.run_names([folder.path.resolve() for folder in folders], configs)
     runs: list[dict[str, Any]] = [
-        {"name": path.relative_to(above).as_posix(), "colour": pictures.colour(index)}
+        {
+            "name": names[index],
+            "colour": pictures.colour(index),
+            "config": {key: as_flag(x) for key, x in redaction.config(configs[index]).items()},
+        }
         | _describe(folder, kinds[index], scoring, open_data)
-        for index, (folder, path) in enumerate(zip(folders, paths, strict=True))
+        for index, folder in enumerate(folders)
     ]
-    keys = dict.fromkeys(key for run in runs for key in run["config"])
-    for run in runs:  # Models of the user's own have keys of their own.
-        run["config"] = dict.fromkeys(keys, "None") | run["config"]
     histories = [run["history"] for run in runs]
     logged = {key.removeprefix("train_") for epochs in histories for e in epochs for key in e}
     charts = {metric: title for metric, title in _CHARTS.items() if metric in logged}
@@ -85,7 +88,7 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
     }
     return environment.get_template("report.html").render(
         runs=runs,
-        varied=[key for key in runs[0]["config"] if len({run["config"][key] for run in runs}) > 1],
+        varied=[key for key in keys if any(config[key] != configs[0][key] for config in configs)],
         charts={title: pictures.curves(histories, metric) for metric, title in charts.items()},
         nudges=pictures.NUDGES,
     )
@@ -109,10 +112,8 @@ def _describe(
 ) -> dict[str, Any]:
     """All that can be said of a run, and a note of why if that is not everything."""
     run, history, result = folder.read_run(), folder.read_history(), folder.read_result()
-    shorten = _path_shortener(run, scoring)
-    flat_config = flatten_dict(run.config, sep=".")
+    sources = [scoring.source or "", *(run.config["data"][k] for k in ("source", "test_source"))]
     facts = {
-        "config": {key: shorten(as_flag(value)) for key, value in flat_config.items()},
         "history": history,
         "is_finished": result is not None,
         "validation_accuracy": best_epoch(history).get("validation_accuracy"),
@@ -142,29 +143,35 @@ def _describe(
             scored = trained.evaluate(held_out.own("test" if on_test else "validation"))
         except UserError as error:  # The curves are worth having without the data.
             log.warning("%s is shown without pictures. %s", folder.path, error)
-            return facts | {"note": shorten(f"No images were scored. {error}")}
-    facts |= _mistakes(scored, trained.preprocessing, shorten)
+            # The error stays off the page, since it may name any file.
+            source = redaction.description(run.config["data"]["source"], sources)
+            return facts | {"note": f"No held-out images of {source} could be scored."}
+    facts |= _mistakes(scored, trained.preprocessing, sources)
     drawn = sheets(trained, scored.split)
     facts["pictures"] = {name: pictures.address(sheet) for name, sheet in drawn.items()}
     return facts | (_capsules(trained, scored) if isinstance(trained.model, CapsuleNet) else {})
 
 
 def _mistakes(
-    scored: Evaluation, preprocessing: data.Preprocessing, shorten: Callable[[str], str]
+    scored: Evaluation, preprocessing: data.Preprocessing, sources: Sequence[str]
 ) -> dict[str, Any]:
-    counts = scored.confusion
+    classes = len(scored.class_names)
+    counts = mistakes.pooled_confusion(scored, _MOST_ROWS_IN_A_PICTURE)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    is_small = len(counts) <= _MOST_CLASSES_IN_A_TABLE
+    is_small = classes <= _MOST_CLASSES_IN_A_TABLE
     worst = mistakes.worst_mistakes(scored, _MISTAKES)
     return {
         "scored": scored,
-        "data": shorten(scored.split.description),
+        "data": redaction.description(scored.split.description, sources),
+        "examples": np.bincount(scored.split.labels, minlength=classes),
         "counts": counts,
         "shares": shares,
         "heat_map": None if is_small else pictures.heat_map(shares),
         "mixups": mistakes.commonest_mixups(scored, _MIXUPS),
         "mistakes": [
-            m._replace(name=shorten(m.name), pixels=as_picture(m.pixels, preprocessing))
+            m._replace(
+                name=redaction.example(m.name, sources), pixels=as_picture(m.pixels, preprocessing)
+            )
             for m in worst
         ],
     }
@@ -181,20 +188,3 @@ def _capsules(trained: TrainedModel, scored: Evaluation) -> dict[str, Any]:
         },
         "dimensions": pictures.capsule_dimensions(trained, pixels),
     }
-
-
-def _path_shortener(run: Run, scoring: Scoring) -> Callable[[str], str]:
-    """A page gets passed on, so it names the data without the folders above it."""
-    options = run.config["data"]
-    given = options["source"], options["test_source"], options["tfds_dir"], scoring.source or ""
-    model_file = run.config["model"]["name"].rpartition(":")[0]
-    texts = [*given, run.config["init_from"], model_file]
-    paths = [Path(text.removeprefix("affine:")) for text in texts]
-    longest_first = sorted(filter(Path.is_absolute, paths), key=lambda path: -len(str(path)))
-
-    def shorten(text: str) -> str:
-        for path in longest_first:
-            text = text.replace(str(path), path.name)
-        return text
-
-    return shorten

@@ -1,8 +1,11 @@
 """``hyperjax report``: what the page shows, against the model's own answers."""
 
 import collections
+import csv
 import json
 import shutil
+import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,6 +13,8 @@ import pytest
 from PIL import Image
 
 import hyperjax as hj
+from hyperjax.results import mistakes
+from hyperjax.training.evaluation import Evaluation
 from tests.results.commands import CLASS_NAMES, TINY_RESNET, assert_refused, command
 from tests.results.pages import cells, content, of_class, pixels, read_page, text
 
@@ -125,6 +130,67 @@ def test_a_run_that_has_only_begun_gets_a_page_in_its_folder(phm, tmp_path):
     shutil.copy(phm / "run.json", tmp_path)
     assert command("report", "--workdir", tmp_path).status == 0
     assert "no checkpoint yet" in text(read_page(tmp_path / "report.html"))
+
+
+def copy_with_config(run, folder, **changes):
+    shutil.copytree(run, folder)
+    stored = json.loads((folder / "run.json").read_text())
+    stored["config"]["data"] |= changes.pop("data", {})
+    stored["config"] |= changes
+    (folder / "run.json").write_text(json.dumps(stored))
+    return folder
+
+
+def test_no_path_of_a_config_or_of_a_work_folder_reaches_the_page(phm, tmp_path):
+    gone = {"source": "/home/secret/my pets", "test_source": "affine:/home/secret/my pets"}
+    gone |= {"tfds_dir": "~/secret/tfds", "file_pattern": "../secret/{}.png"}
+    paths = {"teacher": "/home/secret/wise", "teacher_model": "/home/secret/net.py:Net"}
+    variant = "grid/teacher=_home_secret_wise-01234567/seed=0"
+    folders = [
+        copy_with_config(phm, tmp_path / place, data=gone, init_from="hf:timm/resnet18", **paths)
+        for place in ("secret/run", "elsewhere/run", variant)
+    ]
+    page = report(tmp_path, "--workdir", *folders)
+    assert "secret" not in (tmp_path / "page.html").read_text("utf-8")
+    names = [row[0] for row in cells(page.find(".//table[@id='runs']"))[1:]]
+    assert names == ["run (1)", "run (2)", "teacher=wise/seed=0"]
+    shown = dict(cells(of_class(page, "config")[0]))
+    assert (shown["teacher"], shown["teacher_model"]) == ("wise", "net.py:Net")
+    assert (shown["init_from"], shown["data.test_source"]) == ("hf:timm/resnet18", "affine:my pets")
+
+
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_a_table_does_not_tell_where_its_files_are(phm, pets, tmp_path, monkeypatch, is_relative):
+    shutil.copytree(pets, tmp_path / "secret" / "photos")
+    table = tmp_path / "secret" / "lists" / "labels.csv"
+    table.parent.mkdir()
+    files = sorted(tmp_path.glob("secret/photos/*/*"))
+    rows = [
+        (f"../photos/{f.parent.name}/{f.name}" if is_relative else f, f.parent.name) for f in files
+    ]
+    with table.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("file", "class"), *rows])
+    monkeypatch.chdir(tmp_path)
+    source = table.relative_to(tmp_path) if is_relative else table
+    page = report(tmp_path, "--workdir", phm, f"--data={source}", "--include-seen")
+    assert "secret" not in text(page)
+    assert "labels.csv" in text(page) and '<img src="ф' in text(*of_class(page, "mistakes"))
+
+
+def test_mixups_and_the_matrix_of_many_classes_need_no_square_of_them():
+    classes, labels = 10_000, np.array([0, 0, 0, 9, 9_999, 9_999, 5_000])
+    scores = np.zeros((len(labels), classes), np.float32)
+    scores[np.arange(len(labels)), [9_990, 9_990, 0, 9_999, 10, 9_999, 5_001]] = 1
+    names = tuple(map(str, range(classes)))
+    scored = Evaluation(SimpleNamespace(labels=labels), names, scores, np.zeros(len(labels)))
+    tracemalloc.start()
+    mixups, counts = mistakes.commonest_mixups(scored, 2), mistakes.pooled_confusion(scored, 1000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < classes**2 / 10
+    assert mixups == [("0", "9990", 2, 3), ("9", "9999", 1, 1)]
+    found = {tuple(cell): counts[*cell] for cell in np.argwhere(counts)}
+    assert found == {(0, 0): 1, (0, 999): 3, (500, 500): 1, (999, 1): 1, (999, 999): 1}
 
 
 @pytest.mark.slow
