@@ -87,7 +87,7 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
     train_step = steps.make_train_step(model, optimiser, recipe, preprocessing, options)
     count, parts = steps_per_call(config, shape, "gpu"), config["accumulate"]
     if count > 1:
-        train_step = steps.several_a_call(train_step, parts, unroll=False)
+        train_step = steps.several_a_call(train_step, parts)
     training = train_step.trace(state, batch(count * parts), seed)
     evaluation = steps.eval_step.trace(model, preprocessing, classes, state.variables, batch(1))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))

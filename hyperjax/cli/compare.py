@@ -25,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "--config.KEY=VALUE changes a key for every run. The same command resumes."
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--config", help="a config file, or a packaged one's name")
-    what.add_argument(
-        "--show",
-        nargs="+",
-        type=user_path,
-        metavar="FILE",
-        help="print result files; train nothing",
-    )
+    what.add_argument("--show", nargs="+", metavar="FILE", help="print result files; train nothing")
     parser.add_argument(
         "--vary",
         action="append",
@@ -93,7 +87,7 @@ def _show(arguments: argparse.Namespace) -> None:
             "--show trains nothing. It takes only --validation-only, --columns, --markdown and "
             "--plot."
         )
-    _present([comparison.read(path) for path in arguments.show], arguments)
+    _present([comparison.read(user_path(path)) for path in arguments.show], arguments)
 
 
 def _time(arguments: argparse.Namespace) -> None:
@@ -149,7 +143,10 @@ def _extra_columns(text: str) -> list[str]:
 
 
 def _plot_path(text: str) -> Path:
-    path = user_path(text)
+    try:
+        path = user_path(text)
+    except UserError as error:  # argparse would drop its words.
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
     if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir():
         endings = " or ".join(_PLOT_SUFFIXES)
         raise argparse.ArgumentTypeError(f"give a file that ends in {endings}, not {text!r}")

@@ -28,14 +28,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.n < 2:
         raise UserError(f"--n must be 2 or more; got {arguments.n}.")
     workdir = user_path(arguments.workdir).resolve()
+    output = user_path(arguments.output or f"{workdir}_phm{arguments.n}")
     real = load(workdir, model=arguments.model)
     # Only the user may name code to run, and a stored config could.
     named = arguments.model if own.is_own(arguments.model) else ""
-    keys = {"init_from": workdir, "teacher": workdir, "teacher_model": named, "freeze": ()}
+    keys = {"init_from": workdir, "teacher": "", "teacher_model": "", "freeze": ()}
     keys |= _smaller(real, arguments.n) | ({"model.name": named} if named else {})
     keys |= arguments.overrides
     _require_smaller(real, keys)
-    output = arguments.output or f"{workdir}_phm{arguments.n}"
     copy = train(real.config, workdir=output, overrides=keys)
     for title, model, place in (("Original", real, workdir), ("Copy", copy, output)):
         accuracy = f", test accuracy {model.result['accuracy']:.2%}" if model.result else ""

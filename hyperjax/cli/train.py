@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _join_processes(arguments: argparse.Namespace) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     address, count, index = given = arguments.coordinator, arguments.processes, arguments.process_id
     if given == (None, None, None):
         if arguments.distributed:

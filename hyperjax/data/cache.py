@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,10 +67,11 @@ def load(path: Path) -> dict[str, np.ndarray]:
 def store(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes ``path`` whole or not at all, in place of the entries that were used longest ago."""
     partial = path.with_name(f"partial-{uuid.uuid4().hex}.npz")
+    entries: dict[str, Any] = {**arrays, _CHECKSUM: _checksum(arrays)}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _make_room(path, sum(array.nbytes for array in arrays.values()))
-        np.savez(partial, allow_pickle=False, **arrays, **{_CHECKSUM: _checksum(arrays)})
+        np.savez(partial, **entries)
         partial.replace(path)
     except OSError as error:
         log.warning("Cannot cache in %s: %s. Set XDG_CACHE_HOME.", path.parent, first_line(error))

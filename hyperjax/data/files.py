@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from hyperjax.errors import UserError
 _JUNK = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 # Pillow recognises these, but hands them to another program or cannot decode them.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+# A `Path` keeps only one of a URL's slashes. One letter before the colon is a Windows drive.
+_URL = re.compile(r"(?P<scheme>[a-zA-Z][\w+.:-]+:)/(?P<slash>/?)")
 
 
 def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -49,10 +52,16 @@ def existing(given: str | os.PathLike[str], remedy: str = "Check the path.") -> 
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """Expands ``~``, which a shell leaves alone after ``--flag=``.
+    """Refuses a URL, and expands ``~``, which a shell leaves alone after ``--flag=``.
 
     A file that is really so named is taken if the other does not exist.
     """
+    url = _URL.match(os.fspath(given))
+    if url and (url["slash"] or not os.path.lexists(url["scheme"])):
+        raise UserError(
+            f"{os.fspath(given)} is a URL, and hyperjax reads and writes only local paths.\n"
+            "Give a local path, or mount the bucket and give the path of the mount."
+        )
     path = os.path.expanduser(given)  # noqa: PTH111 - Path's own raises if there is no such user.
     return Path(given if os.path.lexists(given) and not os.path.lexists(path) else path)
 

@@ -9,13 +9,14 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from hyperjax.training.files import plain_name
+from hyperjax.training.files import plain_name, write_json
 
 # How a missing, short or garbled file shows. TensorStore raises a ValueError with a status.
 _DAMAGE_TYPES = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError)
 _DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE")
+_EMPTY = "empty.json"
 
 
 class DamageError(Exception):
@@ -31,8 +32,14 @@ def is_damage(error: Exception) -> bool:
 
 def save(path: Path, arrays: dict[str, Any]) -> int:
     """Writes a new folder, and returns the checksum that `restore` needs."""
+    flat = flatten_dict(arrays)
+    # Orbax refuses an array of size zero.
+    empty = [(place, x.shape, x.dtype.name) for place, x in flat.items() if not x.size]
+    filled = unflatten_dict({place: x for place, x in flat.items() if x.size})
     with plain_name(path.parent) as parent:
-        _checkpointer().save(parent / path.name, arrays)
+        _checkpointer().save(parent / path.name, filled)
+    if empty:
+        write_json(path / _EMPTY, empty)
     return checksum_of(arrays)
 
 
@@ -40,6 +47,10 @@ def restore(path: Path, checksum: int) -> dict[str, Any]:
     with plain_name(path.parent) as parent:
         _require_readable(parent / path.name)
         arrays = _checkpointer().restore(parent / path.name)
+    if (path / _EMPTY).exists():
+        listed = json.loads((path / _EMPTY).read_bytes())
+        empty = {tuple(place): np.zeros(shape, dtype) for place, shape, dtype in listed}
+        arrays = unflatten_dict(flatten_dict(arrays) | empty)
     if checksum_of(arrays) != checksum:
         raise DamageError("its checksum differs")
     return arrays

@@ -12,6 +12,7 @@ from hyperjax.training.settings import Settings
 _INCIDENTAL = {
     "checkpoint_seconds",
     "steps_per_call",
+    "teacher_model",  # The teacher is known by its weights, and by what it computes.
     "data.workers",
     "data.tfds_dir",
     "data.tfds_mirror",

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flax import serialization
+import jax
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax.errors import UserError
@@ -16,6 +17,7 @@ from hyperjax.training import arrays as stored_arrays
 from hyperjax.training import devices
 from hyperjax.training.arrays import DamageError, is_damage
 from hyperjax.training.files import write_json
+from hyperjax.training.patterns import named_leaves
 from hyperjax.training.steps import State, variables_to_use
 
 log = logging.getLogger("hyperjax")
@@ -31,23 +33,39 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def of(cls, state: State, history: History) -> "Checkpoint":
-        return cls(int(state.step), unflatten_dict(_arrays(state)), list(history))
+        on_host = jax.device_get(_with_key_data(state))
+        # Copies, since a view would keep the next step from reusing the device's memory.
+        arrays = {place: np.array(leaf) for place, leaf in named_leaves(on_host).items()}
+        return cls(int(state.step), unflatten_dict(arrays), list(history))
 
     def state(self, like: State) -> State:
-        require_same_shapes(self.arrays, like)
-        nodes = flatten_dict(serialization.to_state_dict(like), keep_empty_nodes=True)
-        return serialization.from_state_dict(
-            like, unflatten_dict(nodes | flatten_dict(self.arrays))
-        )
+        """On every device, in the structure of ``like``."""
+        shapes = jax.eval_shape(_with_key_data, like)
+        require_same_shapes(self.arrays, shapes)
+        stored = flatten_dict(self.arrays)
+        leaves = devices.replicate([stored[place] for place in named_leaves(shapes)])
+
+        def typed(wanted: Any, leaf: jax.Array) -> jax.Array:
+            return jax.random.wrap_key_data(leaf, dtype=wanted.dtype) if _is_key(wanted) else leaf
+
+        return jax.tree.map(typed, like, jax.tree.unflatten(jax.tree.structure(like), leaves))
 
     def variables(self) -> dict[str, Any]:
         """Those to score and ship."""
-        return variables_to_use(self.arrays["variables"], self.arrays.get("average", {}))
+        optimiser, average = (self.arrays.get(name, {}) for name in ("optimiser", "average"))
+        return variables_to_use(self.arrays["variables"], optimiser, average)
+
+    def is_finite(self) -> bool:
+        """A user's own collection, or an optimiser's scalar, may be infinite on purpose."""
+        variables, optimiser = self.arrays["variables"], self.arrays.get("optimiser", {})
+        arrays = jax.tree.leaves([variables["params"], variables.get("batch_stats")])
+        arrays += [leaf for leaf in jax.tree.leaves(optimiser) if leaf.ndim]
+        return all(np.isfinite(array).all() for array in arrays)
 
 
 def require_same_shapes(stored: Any, wanted: Any) -> None:
     """A user's model or optimiser may have been edited since the checkpoint."""
-    then, now = ({p: x.shape for p, x in _arrays(tree).items()} for tree in (stored, wanted))
+    then, now = ({p: x.shape for p, x in named_leaves(tree).items()} for tree in (stored, wanted))
     for place in sorted(then.keys() | now.keys()):
         if then.get(place) != now.get(place):
             raise UserError(
@@ -56,9 +74,13 @@ def require_same_shapes(stored: Any, wanted: Any) -> None:
             )
 
 
-def _arrays(tree: Any) -> dict[tuple[str, ...], Any]:
-    leaves = flatten_dict(serialization.to_state_dict(tree))
-    return {place: leaf for place, leaf in leaves.items() if leaf is not None}
+def _with_key_data(state: State) -> State:
+    """A random key is stored as its bits."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def validation_score(epoch: dict[str, Any]) -> float:
@@ -89,6 +111,17 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Adds a checkpoint, reads it back, and only then deletes those no longer needed."""
+        self._write(checkpoint, str(checkpoint.step))
+        self.prune(checkpoint.history)
+
+    def require_savable(self, state: State) -> None:
+        """Writes a miniature of ``state`` and reads it back, before there is training to lose."""
+        shapes = named_leaves(jax.eval_shape(_with_key_data, state))
+        small = {p: np.zeros([min(n, 1) for n in x.shape], x.dtype) for p, x in shapes.items()}
+        self._write(Checkpoint(0, unflatten_dict(small), []), "partial")
+        shutil.rmtree(self.folder / "partial")
+
+    def _write(self, checkpoint: Checkpoint, name: str) -> None:
         partial = self.folder / "partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -97,14 +130,13 @@ class Checkpoints:
             progress = {"checksum": checksum, "history": checkpoint.history}
             write_json(partial / "progress.json", progress)
             _read(partial)
-            partial.rename(self.folder / str(checkpoint.step))
+            partial.rename(self.folder / name)
         except (OSError, ValueError, DamageError) as error:  # TensorStore's are ValueErrors.
             shutil.rmtree(partial, ignore_errors=True)
             raise UserError(
                 f"Cannot save a checkpoint in {self.folder}: {_cause(error)}\nThe earlier ones are "
                 "whole. If the disk is full, make room; then run the same command again."
             ) from None
-        self.prune(checkpoint.history)
 
     def prune(self, history: History) -> None:
         """Keeps the latest two, and the best that either knows of, since either may be resumed."""
@@ -157,8 +189,6 @@ class Checkpoints:
         (self.folder / str(step)).rename(self.folder / name)
 
     def _first_whole(self, steps: Iterable[int]) -> Checkpoint:
-        if not self.steps():
-            raise UserError(f"{self.folder.parent} has no checkpoint yet. Train for longer first.")
         for step in steps:
             if checkpoint := self._whole(step):
                 return checkpoint

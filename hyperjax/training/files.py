@@ -61,10 +61,15 @@ def write_log(path: Path, content: bytes) -> None:
     """Appends where that gives ``content``, so that a reader with the file open sees the rest."""
     with _naming(path):
         earlier = path.read_bytes() if path.exists() else b""
-        if content.startswith(earlier):
-            _write_through(path, content[len(earlier) :])
-            return
-    write_files({path: content})
+    if content.startswith(earlier):
+        append(path, content[len(earlier) :])
+    else:
+        write_files({path: content})
+
+
+def append(path: Path, more: bytes) -> None:
+    with _naming(path):
+        _write_through(path, more)
 
 
 def _write_through(path: Path, more: bytes) -> None:

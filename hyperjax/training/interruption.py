@@ -18,9 +18,7 @@ def deferred_signals() -> Iterator[list[int]]:
             stop(number)
         received.append(number)
 
-    # Python lets only the main thread handle signals.
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ()
     handlers = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
@@ -32,3 +30,14 @@ def deferred_signals() -> Iterator[list[int]]:
 def stop(number: int) -> NoReturn:
     """Ends the program as the signal would have."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def reclaim_sigterm() -> None:
+    """`jax.distributed.initialize` takes SIGTERM behind Python's back, and then ignores it."""
+    if _is_main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def _is_main_thread() -> bool:
+    """Python lets no other handle signals."""
+    return threading.current_thread() is threading.main_thread()

@@ -67,7 +67,7 @@ KEYS = {
     "epochs": Key(10, _whole(1), "Passes over the data. The schedule stretches with them"),
     "batch_size": Key(128, _whole(1), "Examples in a step, over all devices"),
     "accumulate": Key(1, _whole(1), "Computes a batch in this many parts, to save memory"),
-    "steps_per_call": Key(0, _whole(0), "Steps in one call to the device; 0 to suit the device"),
+    "steps_per_call": Key(0, _whole(0), "Steps in one call to an accelerator; 0 to suit it"),
     "dtype": Key("float32", _one_of("float32", "bfloat16"), "Of the activations; or bfloat16"),
     "checkpoint_seconds": Key(600.0, _NOT_NEGATIVE, "How often to save within an epoch"),
     "init_from": Key("", _TEXT, "A work folder, a weights file or hf:OWNER/NAME to start from"),

@@ -47,10 +47,10 @@ _STEPS_BETWEEN_VOTES = 20
 
 def steps_per_call(settings: Settings, shape: tuple[int, ...], platform: str) -> int:
     """The key's value or, where that is 0, what suits the device and examples of ``shape``."""
+    if platform == "cpu":  # Its convolution is slow in a loop, and unrolling compiles every step.
+        return 1
     if settings["steps_per_call"]:
         return settings["steps_per_call"]
-    if platform == "cpu":
-        return 1
     fitting = _MOST_VALUES_IN_A_CALL // (settings["batch_size"] * math.prod(shape))
     return min(max(fitting, 1), _MOST_STEPS_IN_A_CALL)
 
@@ -60,12 +60,14 @@ class Loop:
 
     The order of the data, all that is random and the learning rate depend on the seed and the step
     alone, so a checkpoint needs nothing more to resume exactly. ``start`` is a checkpoint, or else
-    any variables that take the place of the initial ones.
+    any variables that take the place of the initial ones. ``options`` are those that opened the
+    data, with all that ``init_from`` passed on.
     """
 
     def __init__(
         self,
         settings: Settings,
+        options: data.Options,
         model: nn.Module,
         own: OwnOptax,
         dataset: data.Dataset,
@@ -83,13 +85,11 @@ class Loop:
         self.schedule = make_schedule(settings, self.total_steps, own)
         self.knows_rate = own.optimiser is None or callable(own.optimiser)
         counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
-        recipe, options = Recipe.of(settings, counts), data.Options(**settings["data"])
+        recipe = Recipe.of(settings, counts)
         self.train_step = make_train_step(model, optimiser, recipe, dataset.preprocessing, options)
         platform = jax.default_backend()
         self.call_steps = steps_per_call(settings, dataset.preprocessing.shape, platform)
-        self.train_steps = several_a_call(
-            self.train_step, settings["accumulate"], unroll=platform == "cpu"
-        )
+        self.train_steps = several_a_call(self.train_step, settings["accumulate"])
         self.compiled_lengths: set[int] = set()
         self.seed = devices.replicate(np.int32(settings["seed"]))
         self.teacher = devices.replicate(teacher)
@@ -100,10 +100,14 @@ class Loop:
         self.step = 0
         self.history: History = []
         if isinstance(start, Checkpoint):
-            self.state = devices.replicate(start.state(initialise.eval_shape(self.seed)))
+            self.state = start.state(initialise.eval_shape(self.seed))
             self.step, self.history = start.step, start.history
         else:
             self.state = initialise(self.seed, devices.replicate(start))
+        with devices.all_or_none():
+            if devices.is_leader():
+                Checkpoints(folder.checkpoints).require_savable(self.state)
+        self.logged_epochs = len(self.history)
 
         # The first step, the losses and the images of each call that the devices may still be in.
         self.pending: collections.deque[tuple[int, jax.Array, int]] = collections.deque()
@@ -220,7 +224,7 @@ class Loop:
         if self.validation:
             scored = evaluate(
                 self.model,
-                variables_to_use(self.state.variables, self.state.average),
+                variables_to_use(self.state.variables, self.state.optimiser, self.state.average),
                 self.dataset.preprocessing,
                 self.dataset.class_names,
                 self.validation,
@@ -248,25 +252,24 @@ class Loop:
         if signal:
             self._finish_saving()
             devices.wait_for_leader()
-            log.warning("Stopped and saved at step %d. The same command resumes.", self.step)
+            log.warning("Stopped and saved at step %d, in %s.", self.step, self.folder.path)
             interruption.stop(signal)
 
     def _save(self) -> None:
         """Copies the state to the host, and writes it while training goes on."""
         self._read_losses(0)
         self._finish_saving()
-        state = jax.tree.map(np.array, jax.device_get(self.state))  # A view would block donation.
-        # A collection of the user's own may hold infinities on purpose.
-        weights = state.variables["params"], state.variables.get("batch_stats"), state.optimiser
-        if not all(np.isfinite(array).all() for array in jax.tree.leaves(weights)):
+        checkpoint = Checkpoint.of(self.state, self.history)
+        if not checkpoint.is_finite():
             raise self._divergence(f"The weights are not finite at step {self.step}")
         if devices.is_leader():
-            self.saving = self.writer.submit(self._write, Checkpoint.of(state, self.history))
+            self.saving = self.writer.submit(self._write, checkpoint)
         self.last_save = time.monotonic()
 
     def _write(self, checkpoint: Checkpoint) -> None:
         Checkpoints(self.folder.checkpoints).save(checkpoint)
-        self.folder.write_history(checkpoint.history)
+        self.folder.append_history(checkpoint.history[self.logged_epochs :])
+        self.logged_epochs = len(checkpoint.history)
 
     def _finish_saving(self) -> None:
         """Waits for the writer, and raises what it raised."""

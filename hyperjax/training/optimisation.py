@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import path_aware_map
+from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 
 from hyperjax.errors import UserError
-from hyperjax.training.patterns import matches
+from hyperjax.training.patterns import matches, named_leaves
 
 Options: TypeAlias = Mapping[str, Any]
 Optimiser: TypeAlias = optax.GradientTransformation
-OptimiserLike: TypeAlias = Optimiser | Callable[[optax.Schedule], Optimiser]
+_Whole: TypeAlias = Optimiser | optax.MultiSteps
+OptimiserLike: TypeAlias = _Whole | Callable[[optax.Schedule], _Whole]
 OWN = "own"  # The name that a work folder stores for what a Python caller brought.
 
 
@@ -44,7 +45,7 @@ def _sgd(rate: optax.Schedule, options: Options) -> Optimiser:
     return _after_decay(options, optax.sgd(rate, options["momentum"], nesterov=True))
 
 
-def _staircase(peak: float, steps: int, options: Options) -> optax.Schedule:
+def _staircase(peak: float, steps: float, options: Options) -> optax.Schedule:
     def rate(step: Any) -> jax.Array:
         # Half a step keeps rounding from moving the edge of a stair.
         share = options["decay"] ** jnp.floor((step + 0.5) * (options["stairs"] / steps))
@@ -55,7 +56,7 @@ def _staircase(peak: float, steps: int, options: Options) -> optax.Schedule:
 
 OPTIMISERS = {"adam": _adam, "adamw": _adamw, "sgd": _sgd}
 # What follows the warm-up, from the peak, the steps that are left and `config.schedule`.
-SCHEDULES: dict[str, Callable[[float, int, Options], optax.Schedule]] = {
+SCHEDULES: dict[str, Callable[[float, Any, Options], optax.Schedule]] = {
     "cosine": lambda peak, steps, _: optax.cosine_decay_schedule(peak, steps),
     "staircase": _staircase,
     "linear": lambda peak, steps, _: optax.linear_schedule(peak, 0, steps),
@@ -76,7 +77,7 @@ class OwnOptax(NamedTuple):
         for key, value in self._asdict().items():
             if value is None and config[key]["name"] == OWN:
                 raise UserError(f"{key}.name={OWN} needs hj.train(..., {key}=...), in Python.")
-        is_whole = isinstance(self.optimiser, optax.GradientTransformation)
+        is_whole = isinstance(self.optimiser, _Whole)
         if not (is_whole or self.optimiser is None or callable(self.optimiser)):
             raise UserError(f"optimiser= takes one of Optax's; got {self.optimiser!r}.")
         if self.schedule is not None and not callable(self.schedule):
@@ -99,10 +100,11 @@ def make_schedule(config: Options, total_steps: int, own: OwnOptax = _NONE) -> o
     if own.schedule is not None:
         return own.schedule
     peak, options = config["optimiser"]["learning_rate"], config["schedule"]
-    warmup = round(options["warmup_fraction"] * total_steps)
-    decay = SCHEDULES[options["name"]](peak, max(total_steps - warmup, 1), options)
+    # As floats, since a run that `patience` ends may be given more steps than int32 holds.
+    warmup: Any = float(round(options["warmup_fraction"] * total_steps))
+    decay = SCHEDULES[options["name"]](peak, max(total_steps - warmup, 1.0), options)
 
-    def ramp(steps: int) -> optax.Schedule:
+    def ramp(steps: float) -> optax.Schedule:
         return lambda step: peak * (step + 1) / max(steps, 1)
 
     stretched = optax.join_schedules([ramp(warmup), decay], [warmup])
@@ -115,7 +117,47 @@ def make_optimiser(config: Options, total_steps: int, own: OwnOptax = _NONE) -> 
     if own.optimiser is None:
         optimiser = OPTIMISERS[options["name"]](schedule, options)
     else:
-        optimiser = own.optimiser(schedule) if callable(own.optimiser) else own.optimiser
+        given = own.optimiser(schedule) if callable(own.optimiser) else own.optimiser
+        if not isinstance(given, _Whole):
+            raise UserError(f"optimiser= must return one of Optax's; got {given!r}.")
+        is_wrapper = isinstance(given, optax.MultiSteps)
+        optimiser = (
+            optax.GradientTransformationExtraArgs(given.init, given.update) if is_wrapper else given
+        )
     if not options["clip_norm"]:
         return optimiser  # Not in a chain, which would rename the state in a checkpoint.
     return optax.chain(optax.clip_by_global_norm(options["clip_norm"]), optimiser)
+
+
+def update(
+    optimiser: Optimiser,
+    gradients: Any,
+    state: optax.OptState,
+    params: Any,
+    loss: jax.Array,
+    loss_of: Callable[[Any], jax.Array],
+) -> tuple[Any, optax.OptState]:
+    """``optimiser.update``. Some optimisers ask for the loss, or search along it."""
+
+    def value_fn(params: Any, obj_fn: Any = None) -> jax.Array:
+        return loss_of(params)  # A line search passes on the extras that it does not know.
+
+    extras = {"value": loss, "grad": gradients, "value_fn": value_fn, "obj_fn": loss_of}
+    return optax.with_extra_args_support(optimiser).update(gradients, state, params, **extras)
+
+
+def schedule_free_params(params: Any, state: Any) -> dict[str, Any]:
+    """The part of ``params`` that schedule-free optimisers train, at their evaluation iterate.
+
+    ``state`` may be a checkpoint's dicts, which `optax.contrib.schedule_free_eval_params` does not
+    take. Any chain or partition may hold such an optimiser.
+    """
+    leaves, trained, found = named_leaves(state), flatten_dict(params), {}
+    owners = [place[:-1] for place in leaves if place[-1:] == ("weight_sum",)]
+    for owner in (owner for owner in owners if (*owner, "b1") in leaves):
+        b1, depth = leaves[*owner, "b1"], len(owner) + 1
+        for place, z in ((p[depth:], z) for p, z in leaves.items() if p[:depth] == (*owner, "z")):
+            if place not in trained:
+                raise UserError("A schedule-free optimiser must get the parameters as they are.")
+            found[place] = ((trained[place] - (1 - b1) * z) / b1).astype(trained[place].dtype)
+    return unflatten_dict(found)

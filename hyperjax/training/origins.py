@@ -10,6 +10,7 @@ from flax import serialization
 from flax.traverse_util import flatten_dict
 
 from hyperjax.data import Preprocessing
+from hyperjax.data.files import user_path
 from hyperjax.errors import UserError
 from hyperjax.models import ResNet
 from hyperjax.training import shipped
@@ -33,6 +34,7 @@ class Origin(NamedTuple):
         """By place. ``model`` gives a meaning to PyTorch's names."""
         if self.path.is_dir():
             folder = WorkFolder(self.path)
+            folder.require_checkpoint()
             checkpoints = Checkpoints(folder.checkpoints)
             best = checkpoints.agreed(lambda: checkpoints.best(folder.read_history()))
             assert best is not None
@@ -62,7 +64,7 @@ class Origin(NamedTuple):
 
 def find(name: str) -> Origin:
     """Downloads a model of the hub. No weights are read yet."""
-    path = hub.download(name) if name.startswith(hub.PREFIX) else Path(name)
+    path = hub.download(name) if name.startswith(hub.PREFIX) else user_path(name)
     if not path.exists():
         raise UserError(f"--config.init_from: there is no work folder or weights file {path}.")
     folder = WorkFolder(path)

@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from flax.traverse_util import flatten_dict
 
 from hyperjax.errors import UserError
@@ -26,3 +27,11 @@ def require_matches(key: str, patterns: Sequence[str], params: Any) -> None:
         if any(matches(place, [f"*/{pattern}"]) for place in places):
             advice = f"Did you mean {'*/' + pattern!r}?"
         raise UserError(f"--config.{key}: {pattern!r} matches no parameter.\n{advice}")
+
+
+def named_leaves(tree: Any) -> dict[Place, Any]:
+    """The leaves of any pytree, in its order, by the keys, fields and indices above them."""
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

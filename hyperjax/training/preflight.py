@@ -1,8 +1,14 @@
 """Refuses a run that cannot work, once the shape of its data is known and before that is loaded."""
 
+from typing import Any
+
+import jax
+import optax
+
+from hyperjax.data.messages import first_line
 from hyperjax.errors import UserError
 from hyperjax.models.own import ModelClass
-from hyperjax.training import building, freezing, memory, patterns
+from hyperjax.training import building, freezing, memory, optimisation, patterns
 from hyperjax.training.optimisation import OwnOptax
 from hyperjax.training.settings import Settings
 
@@ -34,4 +40,27 @@ def require_trainable(
         raise UserError(
             f"--config.class_weights has {len(weights)} numbers for {num_classes} classes."
         )
+    if own_optax.optimiser is not None or own_optax.schedule is not None:
+        _require_updates(settings, freezing.trainable(params, settings["freeze"]), own_optax)
     memory.require_room(settings, variables, shape, own_optax)
+
+
+def _require_updates(settings: Settings, params: Any, own_optax: OwnOptax) -> None:
+    """Takes a step of the user's optimiser on shapes alone."""
+
+    def loss_of(params: Any) -> jax.Array:
+        return optax.tree.norm(params).astype("float32")
+
+    def step(params: Any) -> Any:
+        optimiser = optimisation.make_optimiser(settings, 1, own_optax)
+        state, loss = optimiser.init(params), loss_of(params)
+        updates, state = optimisation.update(optimiser, params, state, params, loss, loss_of)
+        return optimisation.schedule_free_params(optax.apply_updates(params, updates), state)
+
+    try:
+        jax.eval_shape(step, params)
+    except UserError:
+        raise
+    except Exception as error:  # It is the user's code, and may raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The optimiser or its schedule cannot take a step. {cause}.") from error

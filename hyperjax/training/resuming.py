@@ -24,6 +24,7 @@ def earlier_run(folder: WorkFolder, settings: Settings) -> Run | None:
     earlier = folder.read_run()
     if not folder.has_progress():
         return None
+    folder.require_checkpoint()
     changed = changes.differences(earlier.config, settings)
     if changed and not changes.is_move(changed):
         raise UserError(
@@ -63,12 +64,12 @@ def starting_point(folder: WorkFolder, is_begun: bool) -> Checkpoint | None:
     """The newest whole checkpoint, the same in every process, with the folder set back to it."""
     checkpoints = Checkpoints(folder.checkpoints)
     start = checkpoints.agreed(lambda: checkpoints.latest() if is_begun else None)
-    if start is None:
-        return None
     with devices.all_or_none():
         if devices.is_leader():
-            checkpoints.set_aside_after(start.step)
-            checkpoints.prune(start.history)
-            folder.write_history(start.history)
-    log.info("Resuming from step %d.", start.step)
+            if start:
+                checkpoints.set_aside_after(start.step)
+                checkpoints.prune(start.history)
+            folder.write_history(start.history if start else [])
+    if start:
+        log.info("Resuming from step %d.", start.step)
     return start

@@ -6,9 +6,10 @@ import functools
 import io
 import logging
 import os
+import shutil
 import statistics
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +20,16 @@ from hyperjax import data
 from hyperjax.errors import UserError, remedy_if_exhausted
 from hyperjax.models import own
 from hyperjax.native import library
-from hyperjax.training import building, changes, devices, resuming, teachers, transfer, tuned_paths
+from hyperjax.training import (
+    building,
+    changes,
+    devices,
+    interruption,
+    resuming,
+    teachers,
+    transfer,
+    tuned_paths,
+)
 from hyperjax.training.checkpoints import Checkpoints, History
 from hyperjax.training.files import write_files
 from hyperjax.training.loop import Loop
@@ -55,8 +65,8 @@ def train(
         config: A packaged config's name, a config file, a ``ConfigDict`` or a nested dict.
         source: Takes the place of ``data.source``. It may also be arrays, under the keys of an
             ``.npz`` file: ``x`` and ``y``, or ``x_train``, ``y_train``, ``x_test`` and ``y_test``.
-        workdir: The work folder. Without one, a temporary one is used and deleted. Either way,
-            decoded image files and TFDS data stay in their caches.
+        workdir: The work folder. Without one, a temporary one is used, and deleted once the run
+            has finished. Either way, decoded image files and TFDS data stay in their caches.
         overrides: Values by dotted key, as after ``--config.`` on the command line.
         model: Your own Flax module's class, in place of ``model.name``.
         optimiser: One of Optax's or, to keep the schedule, a function of it such as ``optax.lion``.
@@ -76,14 +86,33 @@ def train(
     settings = with_absolute_sources(resolve(config, overrides, model))
     own_optax.check(settings)
     kind = building.named_class(settings, model)
+    if jax.distributed.is_initialized():
+        interruption.reclaim_sigterm()
     if workdir is not None:
         return _train_in(WorkFolder(workdir), settings, arrays, kind, own_optax)
     if jax.process_count() > 1:
         raise UserError("Several processes need a workdir that they all can read.")
-    with tempfile.TemporaryDirectory() as temporary:
-        trained = _train_in(WorkFolder(temporary), settings, arrays, kind, own_optax)
+    with _temporary_folder() as folder:
+        trained = _train_in(folder, settings, arrays, kind, own_optax)
     trained.workdir = None
     return trained
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[WorkFolder]:
+    """It outlasts a run that is stopped or fails, if it holds any training."""
+    folder = WorkFolder(tempfile.mkdtemp(prefix="hyperjax-"))
+    try:
+        yield folder
+    except BaseException as error:
+        if folder.has_progress():
+            advice = f"The run is kept. To resume it, add workdir={str(folder.path)!r}."
+            log.warning(advice)
+            error.add_note(advice)
+        else:
+            shutil.rmtree(folder.path)
+        raise
+    shutil.rmtree(folder.path)
 
 
 @remedy_if_exhausted(_TO_SAVE_MEMORY)
@@ -155,7 +184,9 @@ def _train_in(
         if jax.devices()[0].platform == "cpu" and not library.in_use():
             log.info("Taking the slower JAX paths, because %s.", library.why_absent())
         held.enter_context(tuned_paths.recording(folder.path))
-        history = Loop(settings, model, own_optax, dataset, folder, start or weights, teacher).run()
+        history = Loop(
+            settings, options, model, own_optax, dataset, folder, start or weights, teacher
+        ).run()
         devices.wait_for_leader()
         test = noting_seen(dataset.test, roster.seen("test", dataset.test))
         return _score(folder, run, kind, history, test)

@@ -15,7 +15,7 @@ from jax import lax
 from hyperjax import data
 from hyperjax.models import classifier
 from hyperjax.models.classifier import Batch
-from hyperjax.training import freezing
+from hyperjax.training import freezing, optimisation
 from hyperjax.training.recipe import Recipe, distilled, examples
 
 _PURPOSES = ("parameters", "augmentation", "mixing", "model")  # Stored runs depend on the order.
@@ -69,8 +69,12 @@ class Teacher:
         return self.model.apply(self.variables, inputs, method=classifier.scores_of, rngs=rngs)
 
 
-def variables_to_use(variables: dict[str, Any], average: dict[str, Any]) -> dict[str, Any]:
-    """What is scored and shipped: the average, where a run keeps one."""
+def variables_to_use(
+    variables: dict[str, Any], optimiser: Any, average: dict[str, Any]
+) -> dict[str, Any]:
+    """What is scored and shipped: any moving average, or else any schedule-free iterate."""
+    iterate = optimisation.schedule_free_params(variables["params"], optimiser)
+    variables = variables | {"params": freezing.overlaid(variables["params"], iterate)}
     latest = {name: variables[name] for name in average}
     return variables | jax.tree.map(lambda mean, x: mean.astype(x.dtype), average, latest)
 
@@ -155,8 +159,8 @@ def make_train_step(
     def step(
         state: State, raw: RawBatch, seed: Any, teacher: Teacher | None = None
     ) -> tuple[State, jax.Array]:
-        others = dict(state.variables)
-        params = others.pop("params")
+        before = dict(state.variables)
+        params = before.pop("params")
         trainable = freezing.trainable(params, recipe.freeze)
         keys = {name: jax.random.fold_in(_key(seed, name), state.step) for name in _PURPOSES}
         count = jnp.sum(raw.rows >= 0)
@@ -174,32 +178,42 @@ def make_train_step(
             others, more = one_part(carry[0], part)
             return (others, optax.tree.add(carry[1], more)), None
 
+        def loss_of(trainable: Any) -> jax.Array:
+            parts = map(RawBatch, *raw)
+            return jnp.stack([part_loss(trainable, before, part)[0] for part in parts]).sum()
+
+        first = RawBatch(*(x[0] for x in raw))
         if len(raw.rows) == 1:
             # Inside any scan, XLA's CPU convolution takes 15 times as long for a kernel's gradient.
-            others, (gradients, totals) = one_part(others, RawBatch(*(x[0] for x in raw)))
+            others, (gradients, totals) = one_part(before, first)
         else:
-            start = others, (optax.tree.zeros_like(trainable), Totals.zeros())
+            start = before, (optax.tree.zeros_like(trainable), Totals.zeros())
             (others, (gradients, totals)), _ = lax.scan(add_part, start, raw)
-        updates, optimiser_state = optimiser.update(gradients, state.optimiser, trainable)
-        params = freezing.overlaid(params, optax.apply_updates(trainable, updates))
-        variables = {"params": params, **others}
+        loss = totals.loss / count
+        updates, optimiser_state = optimisation.update(
+            optimiser, gradients, state.optimiser, trainable, loss, loss_of
+        )
+        trained = optax.apply_updates(trainable, updates)
+        variables = {"params": freezing.overlaid(params, trained), **others}
+        iterate = optimisation.schedule_free_params(trained, optimiser_state)
+        if iterate and "batch_stats" in others:
+            # Running statistics must be those of the weights that are scored.
+            _, (at_iterate, _) = part_loss(freezing.overlaid(trained, iterate), before, first)
+            variables["batch_stats"] = at_iterate["batch_stats"]
         epoch_totals = optax.tree.add(state.totals, totals)
-        average = _averaged(state, variables, recipe.ema)
+        average = _averaged(state, variables_to_use(variables, optimiser_state, {}), recipe.ema)
         state = State(state.step + 1, variables, optimiser_state, epoch_totals, average)
-        return state, totals.loss / count
+        return state, loss
 
     return jax.jit(step, donate_argnums=0)
 
 
-def several_a_call(step: jax.stages.Wrapped, parts: int, unroll: bool) -> jax.stages.Wrapped:
-    """``step`` for each ``parts`` rows of ``raw`` in turn, giving a loss for each.
-
-    A CPU needs ``unroll``, since its convolution is slow inside a loop.
-    """
+def several_a_call(step: jax.stages.Wrapped, parts: int) -> jax.stages.Wrapped:
+    """``step`` for each ``parts`` rows of ``raw`` in turn, giving a loss for each."""
 
     def steps(state: State, raw: RawBatch, *constants: Any) -> tuple[State, jax.Array]:
         batches = RawBatch(*(x.reshape(-1, parts, *x.shape[1:]) for x in raw))
-        return lax.scan(lambda *given: step(*given, *constants), state, batches, unroll=unroll)
+        return lax.scan(lambda *given: step(*given, *constants), state, batches)
 
     return jax.jit(steps, donate_argnums=0)
 

@@ -214,7 +214,10 @@ def load(workdir: str | os.PathLike[str], *, model: own.ModelLike | None = None)
     folder = WorkFolder(workdir)
     run, history = folder.read_run(), folder.read_history()
     kind = run.model_class(model)
+    folder.require_checkpoint()
     best = Checkpoints(folder.checkpoints).best(history)
     trained = TrainedModel(run, best, history, folder.path, kind)
-    trained.result = folder.read_result()
+    result = folder.read_result()
+    if result and result["step"] == best.step:  # Where that checkpoint is lost, these are others.
+        trained.result = result
     return trained

@@ -22,7 +22,7 @@ from hyperjax.data.options import RunOptions
 from hyperjax.errors import UserError
 from hyperjax.models import own
 from hyperjax.training.checkpoints import Checkpoints, History, is_epoch
-from hyperjax.training.files import write_files, write_json, write_log
+from hyperjax.training.files import append, write_files, write_json, write_log
 from hyperjax.training.roster import Roster
 from hyperjax.training.settings import Settings, completed
 
@@ -106,7 +106,18 @@ class WorkFolder:
         """Whether there is training here that a new start would overwrite."""
         metrics = self.path / "metrics.jsonl"
         is_logged = metrics.exists() and metrics.stat().st_size > 0
-        return is_logged or bool(Checkpoints(self.checkpoints).steps())
+        is_scored = (self.path / "result.json").exists()
+        return is_logged or is_scored or bool(Checkpoints(self.checkpoints).steps())
+
+    def require_checkpoint(self) -> None:
+        if Checkpoints(self.checkpoints).steps():
+            return
+        if not self.has_progress():
+            raise UserError(f"{self.path} has no checkpoint yet. Wait for its first epoch to end.")
+        raise UserError(
+            f"{self.path} has trained, but its checkpoints are gone. Restore {self.checkpoints}.\n"
+            "To train anew, give another --workdir or delete this one."
+        )
 
     def read_run(self) -> Run:
         if not self.has_run():
@@ -163,9 +174,19 @@ class WorkFolder:
 
     def write_history(self, history: History) -> None:
         """Writes the logs anew, so that no line is doubled or lost wherever a run was stopped."""
-        lines = "".join(json.dumps(epoch) + "\n" for epoch in history)
-        write_files({self.path / "metrics.jsonl": lines.encode()})
-        write_log(self.path / "events.out.tfevents.hyperjax", b"".join(_events(history)))
+        for path, content in self._logs(history).items():
+            write_log(path, content)
+
+    def append_history(self, epochs: History) -> None:
+        for path, content in self._logs(epochs).items():
+            append(path, content)
+
+    def _logs(self, epochs: History) -> dict[Path, bytes]:
+        lines = "".join(json.dumps(epoch) + "\n" for epoch in epochs)
+        return {
+            self.path / "metrics.jsonl": lines.encode(),
+            self.path / "events.out.tfevents.hyperjax": b"".join(_events(epochs)),
+        }
 
     def lock(self) -> filelock.AcquireReturnProxy:
         """Makes the folder and holds it. The system frees it if the process dies."""

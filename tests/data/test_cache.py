@@ -82,3 +82,15 @@ def test_a_limit_of_zero_keeps_nothing_and_a_bad_one_is_named(home, tmp_path, mo
     monkeypatch.setenv("HYPERJAX_CACHE_GIB", "2GB")
     with refused("HYPERJAX_CACHE_GIB", "'2GB'"):
         open_dataset(tmp_path)
+
+
+def test_it_hits_where_savez_stores_every_keyword(home, monkeypatch):
+    """As NumPy's does before 2.2."""
+    savez = np.savez
+
+    def old_savez(file, **arrays):
+        savez(file, **{key.replace("allow_", "stored_"): x for key, x in arrays.items()})
+
+    monkeypatch.setattr(np, "savez", old_savez)
+    for compute in (lambda: np.arange(9), not_cached):
+        np.testing.assert_array_equal(cache.cached(["ramp"], [], compute), np.arange(9))

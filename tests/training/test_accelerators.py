@@ -28,25 +28,23 @@ def jax_options():
     ("given", "side", "platform", "count"),
     [
         (0, 32, "cpu", 1),
-        (7, 32, "cpu", 7),
+        (1000, 32, "cpu", 1),
+        (7, 32, "gpu", 7),
         (0, 32, "gpu", 16),
         (0, 224, "gpu", 4),
         (0, 999, "tpu", 1),
     ],
 )
-def test_only_an_accelerator_takes_several_steps_unasked(given, side, platform, count):
+def test_only_an_accelerator_takes_several_steps_a_call(given, side, platform, count):
     settings = {"steps_per_call": given, "batch_size": 100}
     assert loop.steps_per_call(settings, (side, side, 3), platform) == count
 
 
-@pytest.mark.parametrize("unroll", [False, True])
-def test_a_call_takes_its_batches_in_order_and_a_cpu_gets_no_loop(unroll):
+def test_a_call_takes_its_batches_in_order():
     step = jax.jit(lambda state, raw, seed: (10 * state + raw.rows[1, 0], raw.rows.sum() + seed))
     rows = np.arange(6).reshape(6, 1)
-    several, raw = steps.several_a_call(step, 2, unroll), steps.RawBatch(rows, rows, rows)
-    state, losses = several(jnp.int32(0), raw, 100)
+    state, losses = steps.several_a_call(step, 2)(jnp.int32(0), steps.RawBatch(*[rows] * 3), 100)
     assert (state, losses.tolist()) == (135, [101, 105, 109])
-    assert ("while" in several.lower(state, raw, 100).as_text()) != unroll
 
 
 @pytest.mark.parametrize(

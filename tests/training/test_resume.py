@@ -11,7 +11,7 @@ import pytest
 import hyperjax as hj
 from hyperjax.cli import main
 from hyperjax.testing import assert_close
-from hyperjax.training import checkpoints, feeding
+from hyperjax.training import checkpoints, feeding, loop
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints
 from hyperjax.training.workdir import WorkFolder
 from tests.training import runs
@@ -155,7 +155,12 @@ def test_a_newer_format_is_refused(train, tmp_path, unbroken, capsys):
     assert capsys.readouterr().err.count("format version 99") == 2
 
 
-def test_seven_steps_a_call_give_the_losses_of_one_and_resume_exactly(source, tmp_path, capsys):
+def test_seven_steps_a_call_give_the_losses_of_one_and_resume_exactly(
+    source, tmp_path, capsys, monkeypatch
+):
+    chosen = loop.steps_per_call
+    monkeypatch.setattr(loop, "steps_per_call", lambda *given: chosen(*given[:2], "gpu"))
+
     def train(name, steps):
         small = {
             "epochs": 2,

@@ -62,7 +62,7 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
     teacher = steps.Teacher(variables[1], Linear(), data.Preprocessing(1, 1, 3, (0.5,), (0.25,)))
     step = steps.make_train_step(*parts, data.Preprocessing(1, 1, 3), data.Options())
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
-    state, losses = steps.several_a_call(step, 1, unroll=False)(state, raw, 0, teacher)
+    state, losses = steps.several_a_call(step, 1)(state, raw, 0, teacher)
 
     x, hot = images[:, 0, 0] / 255, np.eye(3)[labels]
     logits, taught = x @ ours, softmax((x - 0.5) / 0.25 @ theirs / 3, 1)
@@ -121,7 +121,12 @@ def test_one_command_compresses_a_users_network(tmp_path):
     assert "Fitted 2 layers" in err and "Original: 182 parameters" in out
     assert "Copy: 126 parameters" in out
     copy = hj.load(tmp_path / "real_phm2", model=name)
-    assert (copy.config["teacher"], copy.config["freeze"]) == (str(real), [])
+    assert (copy.config["teacher"], copy.config["freeze"]) == ("", [])
+    taught = tmp_path / "taught"
+    teaching = "--n=2", f"--output={taught}", f"--config.teacher={real}"
+    assert command("compress", *flags, *teaching).status == 0
+    copy = hj.load(taught, model=name)
+    assert copy.config["teacher"] == str(real)
 
     assert_refused(command("compress", flags[0]), "name it again")
     assert_refused(command("compress", *flags, "--n=5"), "no smaller")
