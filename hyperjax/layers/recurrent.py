@@ -45,11 +45,7 @@ class _Cell(nn.RNNCellBase):
     @nn.nowrap
     def initialize_carry(self, rng: Any, input_shape: tuple[int, ...]) -> Carry:
         """Zeros, for inputs ``(*batch, in)``."""
-        layer = self._example_layer()
-        rule = getattr(layer, "shared_rule", None)
-        if rule is not None and rule.scope is not None:
-            rule()  # It belongs to a module outside the loop, and cannot be made inside.
-        zeros = jnp.zeros((*input_shape[:-1], self.features), layer.param_dtype)
+        zeros = jnp.zeros((*input_shape[:-1], self.features), self._example_layer().param_dtype)
         return self._gates.carry_of(zeros)
 
     @property

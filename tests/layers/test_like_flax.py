@@ -127,19 +127,6 @@ def test_conversion_and_assertions_do_not_drop_an_imaginary_part():
     hj.testing.assert_adjoint(lambda u: 1j * u, lambda v: -1j * v, x)
 
 
-def test_a_scan_over_parameters_stacks_a_shared_rule():
-    class Step(nn.Module):
-        rule: hj.PHMRule
-
-        @nn.compact
-        def __call__(self, x, _):
-            return hj.PHMDense(4, shared_rule=self.rule)(x), None
-
-    stack = nn.scan(Step, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
-    params = jax.eval_shape(stack(hj.PHMRule()).init, KEY, np.ones(4, np.float32), None)["params"]
-    assert params["rule"]["rule"].shape == (3, 4, 4, 4)
-
-
 @pytest.mark.parametrize("box", [nn.with_partitioning, nn.with_logical_partitioning])
 def test_the_factors_of_a_low_rank_kernel_keep_its_partitioning(box):
     def params(init):

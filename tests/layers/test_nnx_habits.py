@@ -106,7 +106,7 @@ def test_a_scan_over_a_stack_can_share_one_rule():
     @nnx.jit
     def create():
         def one(rule, rngs):
-            return hj.nnx.PHMDense(4, 4, n=2, shared_rule=nnx.clone(rule), rngs=rngs)
+            return hj.nnx.PHMDense(4, 4, n=2, shared_rule=rule, rngs=rngs)
 
         rngs = nnx.Rngs(0)
         return nnx.vmap(one, in_axes=(None, 0), out_axes=axes)(
