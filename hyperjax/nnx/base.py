@@ -133,15 +133,12 @@ class Layer(nnx.Module):
         return window.oriented(operands) if window else operands
 
     def _twin(self) -> base.Layer:
-        """The linen layer that gives the same values from `_params`."""
+        """The linen layer that gives the same values from the same parameters."""
         names = self._linen.__dataclass_fields__.keys() - {"shared_rule"}
         fields = {
             f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name in names
         }
         return self._linen(self.out_features, parent=None, **fields)
-
-    def _params(self) -> dict[str, jax.Array]:
-        return {name: x[...] for name, x in vars(self).items() if isinstance(x, nnx.Variable)}
 
     def _label(self) -> str:
         return type(self).__name__

@@ -103,7 +103,3 @@ class PHM(Layer):
 
     def _rank(self) -> int | None:
         return self.rank
-
-    def _params(self) -> dict[str, jax.Array]:
-        shared = {} if self.shared_rule is None else {"rule": self.shared_rule()}
-        return super()._params() | shared

@@ -1,5 +1,6 @@
 """Kronecker updates to the kernels of any NNX model, which can be merged back."""
 
+import collections
 import fnmatch
 import functools
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from hyperjax import initializers
@@ -19,6 +21,7 @@ from hyperjax.ops.block import block_kernel
 
 _FLAX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
 Shape = tuple[int, ...]
+Path = tuple[Any, ...]
 
 
 def add_adapters(
@@ -52,11 +55,17 @@ def add_adapters(
     """
     require_integer("add_adapters", n=n, rank=rank)
     layers = _chosen_layers(model, [patterns] if isinstance(patterns, str) else list(patterns))
+    wrappers = wrappers_in(model)
     for path, layer in layers.items():
         if hasattr(layer, "adapter"):
             raise ValueError(
                 f"add_adapters: {path or 'the model'} already has an adapter. Call merge_adapters "
                 "first, or leave it out with patterns=."
+            )
+        if any(isinstance(wrapper, nnx.SpectralNorm) for wrapper, _ in wrappers[id(layer)]):
+            raise ValueError(
+                f"add_adapters: {path} is inside a SpectralNorm, which would normalise the "
+                "update's factors too. Leave it out with patterns=."
             )
     for layer in layers.values():
         layer.adapter = KroneckerUpdate(*_layout(layer), n, rank, layer.kernel.dtype, rngs)
@@ -67,7 +76,7 @@ def merge_adapters(model: nnx.Module) -> None:
     """Adds the updates of `add_adapters` to the kernels, in place, and removes them.
 
     The model then has its first classes and variables, and the adapted values. A `PHMAdapter` is
-    not linear, and stays.
+    not linear, and stays. A `flax.nnx.WeightNorm` around a layer gets the scales of the sum.
 
     >>> from flax import nnx
     >>> model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
@@ -77,14 +86,27 @@ def merge_adapters(model: nnx.Module) -> None:
     ['bias', 'kernel']
     """
     _require_module("merge_adapters", model)
-    layers: list[Any] = [m for _, m in nnx.iter_modules(model) if hasattr(m, "_unadapted")]
+    layers, wrappers = adapted_layers(model), wrappers_in(model)
     if not layers:
         raise ValueError("merge_adapters: the model has nothing that add_adapters added.")
-    for layer in layers:
+    norms = {path: _weight_norm(path, layer, wrappers[id(layer)]) for path, layer in layers.items()}
+    for path, layer in layers.items():
+        variable, update = vars(layer)["kernel"], layer.adapter.kernel()
+        frozen, update = variable[...], update.reshape(variable.shape)
+        if norm := norms[path]:
+            summed = _add_under_weight_norm(*norm, frozen, update)
+        else:
+            summed = frozen + update
         # A new variable, since another layer may share the old one.
-        layer.kernel = vars(layer)["kernel"].replace(layer.kernel)
+        layer.kernel = variable.replace(summed.astype(frozen.dtype))
         del layer.adapter
         object.__setattr__(layer, "__class__", layer._unadapted)
+
+
+def adapted_layers(model: nnx.Module) -> dict[str, Any]:
+    """The layers that have an update, by path."""
+    modules = nnx.iter_modules(model)
+    return {"/".join(map(str, path)): m for path, m in modules if hasattr(m, "_unadapted")}
 
 
 class KroneckerUpdate(nnx.Module):
@@ -164,6 +186,62 @@ def _call_linear(layer: Any, inputs: jax.Array, *args: Any, **options: Any) -> j
     vars(frozen).update(vars(layer))
     y = frozen(inputs, *args, **options)
     return (y + layer.adapter(inputs, layer.precision)).astype(y.dtype)
+
+
+def wrappers_in(model: nnx.Module) -> dict[int, list[tuple[Any, Path]]]:
+    """By a module's id, the wrappers that normalise its parameters, and its path within each."""
+    found = collections.defaultdict(list)
+    for _, wrapper in nnx.iter_modules(model):
+        if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm):
+            for path, module in nnx.iter_modules(wrapper.layer_instance):
+                found[id(module)].append((wrapper, path))
+    return found
+
+
+def _weight_norm(
+    name: str, layer: Any, wrappers: list[tuple[Any, Path]]
+) -> tuple[nnx.WeightNorm, Path] | None:
+    """The wrapper that normalises the layer's kernel, if any, and the key of that kernel's scale.
+
+    It leaves the update out, and would normalise a merged one. Only its scales can undo that.
+    """
+    found = None
+    for wrapper, path in wrappers:
+        is_weight_norm = isinstance(wrapper, nnx.WeightNorm)
+        normalised = {
+            own[0]
+            for own, variable in nnx.to_flat_state(nnx.state(layer))
+            if not is_weight_norm or wrapper.variable_filter((*path, *own), variable)
+        }
+        if not normalised & {"kernel", "adapter"}:
+            continue
+        if found or "adapter" in normalised or not wrapper.use_scale:
+            raise ValueError(
+                f"The update of {name} cannot be merged, since the {type(wrapper).__name__} around "
+                "it would normalise the sum. Only one WeightNorm of the kernel, with "
+                "use_scale=True, can take an update."
+            )
+        found = wrapper, (*path, "kernel")
+    return found
+
+
+def _add_under_weight_norm(
+    wrapper: Any, key: Path, kernel: jax.Array, update: jax.Array
+) -> jax.Array:
+    """The normalised kernel plus the update. The wrapper's scale becomes the norm of that sum."""
+    scale = wrapper.scales[key]
+    features = np.atleast_1d(wrapper.feature_axes).astype(int)
+    stack = scale.ndim - len(features)
+    kept = {*range(stack), *(stack + features % (kernel.ndim - stack))}
+    axes = [axis for axis in range(kernel.ndim) if axis not in kept]
+
+    def norms(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) + wrapper.epsilon)
+
+    before = norms(kernel.astype(update.dtype))
+    summed = kernel * scale.reshape(before.shape) / before + update
+    wrapper.scales[key] = norms(summed).reshape(scale.shape).astype(scale.dtype)
+    return summed
 
 
 def _layout(layer: Any) -> tuple[Shape, Shape]:

@@ -53,6 +53,7 @@ def to_real(
     ``to_real(model, variables, *inputs, **options)`` does so for every layer of a linen model, and
     gives all the variables. ``inputs`` and ``options`` are as for ``model.init``, which is only
     traced. An NNX layer or model needs no other argument, and gives a dict for `flax.nnx.update`.
+    The updates of `hyperjax.nnx.add_adapters` are merged into it.
 
     >>> params = {"kernel": jnp.array([1.0, 2.0]).reshape(2, 1, 1)}
     >>> hj.to_real(hj.HyperDense(2, algebra="complex", use_bias=False), params)["kernel"].tolist()
@@ -60,8 +61,12 @@ def to_real(
     """
     if isinstance(layer, Layer) and not (inputs or options):
         return single_layers.expand(layer, single_layers.as_params(layer, params))
+    if _is_adapted(layer):
+        layer, params = _merged(layer, params), None
     survey = _survey(layer, inputs, options)
     variables = survey.variables if params is None and is_nnx(type(layer)) else _flat(layer, params)
+    if any(place[-2:-1] == ("adapter",) for place in variables.keys() - survey.variables.keys()):
+        raise ValueError("to_real: these variables hold adapters, so add them to the model too.")
     return unflatten_dict(whole_models.expand(survey, variables))
 
 
@@ -82,6 +87,8 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
     >>> fit.params["kernel"].shape, fit.error < 1e-6
     ((2, 2, 3), True)
     """
+    if _is_adapted(params) and not _is_adapted(layer):
+        params = _merged(params)
     if isinstance(layer, Layer) and not (inputs or options):
         return _fit_layer(layer, layer, params, None)
     if is_nnx(type(layer)) and hasattr(layer, "_twin"):
@@ -99,11 +106,34 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
 
 def _fit_layer(layer: Any, twin: Layer, params: Any, inputs: int | None) -> Fit:
     params = single_layers.as_params(twin, params, "kernel")
+    if _is_adapted(layer):
+        raise twin._error(single_layers.UNMERGED)
     if getattr(layer, "shared_rule", None) is not None:
         raise twin._error("a shared_rule is fitted to all its layers, so convert the whole model.")
     single_layers.require_real_shape(twin, jnp.shape(params["kernel"]), inputs)
     fitted = single_layers.fit(twin, params)
     return Fit(jax.tree.map(jnp.asarray, fitted.params), relative_error(fitted))
+
+
+def _is_adapted(model: Any) -> bool:
+    if not is_nnx(type(model)):
+        return False
+    from hyperjax.nnx.updates import adapted_layers
+
+    return bool(adapted_layers(model))
+
+
+def _merged(model: Any, variables: Any = None) -> Any:
+    """A copy of an NNX model with ``variables``, and with its updates added to its kernels."""
+    from flax import nnx
+
+    from hyperjax.nnx.updates import merge_adapters
+
+    copy = nnx.clone(model)
+    if variables is not None:
+        nnx.update(copy, unflatten_dict(_flat(model, variables)))
+    merge_adapters(copy)
+    return copy
 
 
 def _survey(model: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> sites.Survey:

@@ -18,6 +18,8 @@ from hyperjax.layers.rotation import Rotation
 from hyperjax.ops.sharding import whole_after
 from hyperjax.weights import nearest
 
+UNMERGED = "the conversion would leave out an adapter's update. Call merge_adapters first."
+
 
 class Fitted(NamedTuple):
     """Parameters, and the squared norms of what they miss and of the real kernel."""
@@ -151,6 +153,8 @@ def as_params(layer: Layer, params: Any, key: str | None = None) -> dict[str, An
     if not isinstance(params, Mapping) or key not in params:
         found = list(params) if isinstance(params, Mapping) else type(params).__name__
         raise layer._error(f"params must be one layer's parameters, with {key!r}; got {found}.")
+    if "adapter" in params:
+        raise layer._error(UNMERGED)
     return dict(meta.unbox(params))
 
 

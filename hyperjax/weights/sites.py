@@ -34,6 +34,7 @@ class Site:
         shared_rule: The place of that rule's array, if it has one.
         rows: Which of the expanded kernel's inputs the real layer has. The others are padding.
         columns: Likewise for its outputs.
+        wrapper: The name of the class that normalises its stored kernel, if any does.
     """
 
     layer: Layer
@@ -41,6 +42,7 @@ class Site:
     shared_rule: Place | None
     rows: np.ndarray
     columns: np.ndarray
+    wrapper: str = ""
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -72,6 +74,7 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
     layers: dict[Place, tuple[Layer, Place | None]] = {}
     channels: dict[Place, int] = {}  # Of the inputs that a ResNet pads.
     stems: dict[Place, int] = {}
+    wrapped: dict[Place, str] = {}
 
     def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
@@ -83,6 +86,8 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
             channels[padded] = (args[0] if args else next(iter(kwargs.values()))).shape[-1]
             if isinstance(module, ResNet):
                 stems[padded] = module.n
+        if isinstance(module, nn.WeightNorm | nn.SpectralNorm):
+            wrapped["params", *module.layer_instance.path] = type(module).__name__
         result = call(*args, **kwargs)
         if _is_hypercomplex(module) and context.method_name != "setup":
             layers[place] = _unbound(module)
@@ -92,7 +97,8 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
         shapes = flatten_dict(nn.unbox(jax.eval_shape(initialise, jax.random.key(0))))
     sites = {}
     for place, (layer, shared_rule) in layers.items():
-        site = _site(layer, params_at(shapes, place), shared_rule)
+        wrapper = next((name for at, name in wrapped.items() if place[: len(at)] == at), "")
+        site = _site(layer, params_at(shapes, place), shared_rule, wrapper)
         if place in stems:
             with jax.ensure_compile_time_eval():  # The caller may be under jit.
                 lifted = lift_image(jnp.ones(channels[place]), stems[place])
@@ -109,8 +115,9 @@ def of_nnx(model: Any) -> Survey:
     from flax import nnx
 
     from hyperjax.nnx.base import Layer as NNXLayer
+    from hyperjax.nnx.updates import wrappers_in
 
-    variables = nnx_variables(model)
+    variables, wrappers = nnx_variables(model), wrappers_in(model)
     modules = list(nnx.iter_modules(model))
     places = {id(module): place for place, module in modules}
     sites = {}
@@ -118,7 +125,8 @@ def of_nnx(model: Any) -> Survey:
         if isinstance(module, NNXLayer) and _is_hypercomplex(twin := module._twin()):
             shared = getattr(module, "shared_rule", None)
             shared_rule = None if shared is None else (*places[id(shared)], "rule")
-            sites[place] = _site(twin, params_at(variables, place), shared_rule)
+            wrapper = next((type(each).__name__ for each, _ in wrappers[id(module)]), "")
+            sites[place] = _site(twin, params_at(variables, place), shared_rule, wrapper)
     return Survey(variables, sites)
 
 
@@ -161,8 +169,8 @@ def _unbound(layer: Layer) -> tuple[Layer, Place | None]:
     return layer.clone(shared_rule=None), ("params", *shared.path, "rule")
 
 
-def _site(layer: Layer, params: Mapping[str, Any], shared_rule: Place | None) -> Site:
+def _site(layer: Layer, params: Mapping[str, Any], shared_rule: Place | None, wrapper: str) -> Site:
     shape, n = kernel_shape(params), layer._components()
     stack = shape[: -3 - len(window_of(layer))]
     rows, columns = np.ones(n * groups_of(layer) * shape[-2], bool), np.ones(n * shape[-1], bool)
-    return Site(layer, stack, shared_rule, rows, columns)
+    return Site(layer, stack, shared_rule, rows, columns, wrapper)

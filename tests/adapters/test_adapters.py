@@ -23,9 +23,8 @@ def kronecker_sum(params):
 
 def at_random(make):
     """``make(rngs)`` with random parameters, and without compiling its initialisers."""
-    model = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
-    nnx.update(model, jax.device_put(random_like(nnx.state(model))))
-    return model
+    graph, state = jax.eval_shape(lambda: nnx.split(make(nnx.Rngs(0))))
+    return nnx.merge(graph, jax.device_put(random_like(state)), copy=True)
 
 
 def adapted(model, **options):
@@ -180,6 +179,90 @@ def test_merging_leaves_a_tied_layer_alone():
     expected = call(model, x)
     merge_adapters(model)
     assert_close(call(model, x), expected)
+
+
+def weight_norm(make, **options):
+    return lambda rngs: nnx.WeightNorm(make(rngs), rngs=rngs, **options)
+
+
+def stacked(make):
+    return lambda rngs: nnx.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs(), 3))
+
+
+LINEAR, CONV = LAYERS["linear"][0], LAYERS["conv"][0]
+WRAPPED = {
+    "linear": (weight_norm(LINEAR), (2, 5)),
+    "whole_kernel": (weight_norm(LINEAR, feature_axes=None), (2, 5)),
+    "two_axes": (weight_norm(CONV, feature_axes=(-1, 0)), (1, 4, 4, 6)),
+    "ours": (weight_norm(LAYERS["ours"][0]), (1, 3, 8)),
+    "block": (weight_norm(Net), (2, 4)),
+    "bias_alone": (weight_norm(LINEAR, variable_filter=nnx.PathContains("bias")), (2, 5)),
+    "stack": (stacked(weight_norm(LINEAR)), (3, 2, 5)),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_merging_inside_a_weight_norm_keeps_the_values(name):
+    make, shape = WRAPPED[name]
+    x, model = normal(*shape), at_random(lambda rngs: adapted(make(rngs), n=2))
+    run = jax.jit(jax.vmap(call)) if name == "stack" else call
+    expected = run(model, x)
+    merge_adapters(model)
+    assert_close(run(model, x), expected, 1e-5)
+
+
+def test_a_wrapper_that_can_take_no_update_is_refused_and_nothing_changes():
+    def before(make):
+        return lambda rngs: adapted(make(rngs))
+
+    def spectral_norm(make):
+        return lambda rngs: nnx.SpectralNorm(make(rngs), rngs=rngs)
+
+    with pytest.raises(ValueError, match="layer_instance is inside a SpectralNorm"):
+        nnx.eval_shape(lambda: before(spectral_norm(LINEAR))(nnx.Rngs(0)))
+    for make in (
+        before(weight_norm(LINEAR, use_scale=False)),
+        before(weight_norm(weight_norm(LINEAR))),
+        weight_norm(before(LINEAR), variable_filter=nnx.Param),
+        spectral_norm(before(LINEAR)),
+    ):
+        model = at_random(lambda rngs, make=make: nnx.List([before(LINEAR)(rngs), make(rngs)]))
+        with pytest.raises(ValueError, match=r"1/layer_instance.* cannot be merged"):
+            merge_adapters(model)
+        assert hasattr(model[0], "adapter")
+
+
+def test_to_real_has_the_updates_and_leaves_the_model_alone():
+    def make(dense, rngs):
+        normed = weight_norm(lambda rngs: nnx.Linear(8, 4, rngs=rngs))(rngs)
+        return nnx.Sequential(dense(4, 8, rngs=rngs), nnx.tanh, normed, nnx.Linear(4, 3, rngs=rngs))
+
+    x, twin = normal(2, 4), at_random(lambda rngs: make(nnx.Linear, rngs))
+    model = at_random(lambda rngs: adapted(make(hj.nnx.QuaternionDense, rngs), n=2))
+    expected = call(model, x)
+    for arguments in [(model,), (nnx.eval_shape(lambda: nnx.clone(model)), nnx.state(model))]:
+        nnx.update(twin, hj.to_real(*arguments))
+        assert_close(call(twin, x), expected, 1e-5)
+    assert hasattr(model.layers[0], "adapter")
+    np.testing.assert_array_equal(call(model, x), expected)
+
+
+def test_variables_with_an_update_that_the_model_lacks_are_refused():
+    layer = at_random(lambda rngs: hj.nnx.QuaternionDense(4, 4, rngs=rngs))
+    state = nnx.to_pure_dict(nnx.state(adapted(nnx.clone(layer))))
+    for model in (layer, hj.QuaternionDense(4)):
+        with pytest.raises(ValueError, match="adapter"):
+            hj.to_real(model, state)
+
+
+def test_from_real_fits_the_kernel_with_its_update():
+    real = at_random(lambda rngs: adapted(nnx.Linear(4, 4, rngs=rngs), n=2))
+    layer, x = at_random(lambda rngs: hj.nnx.PHMDense(4, 4, n=1, rngs=rngs)), normal(2, 4)
+    nnx.update(layer, hj.from_real(layer, real).params)
+    assert_close(call(layer, x), call(real, x), 1e-5)
+    for arguments in [(layer, nnx.state(real)), (adapted(nnx.clone(layer)), real)]:
+        with pytest.raises(ValueError, match="merge_adapters first"):
+            hj.from_real(*arguments)
 
 
 def test_mistakes_are_named_and_change_nothing():

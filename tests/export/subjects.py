@@ -44,6 +44,12 @@ class OwnNNX(nnx.Module):
         return self.head(x.reshape(len(x), -1))
 
 
+class Adapted(OwnNNX):
+    def __init__(self, num_classes, rngs):
+        super().__init__(num_classes, rngs)
+        hj.nnx.add_adapters(self, n=2, rngs=rngs)
+
+
 def _images(height, width, channels):
     return hj.data.Preprocessing(height, width, channels, (0.4, 0.5, 0.6)[:channels], (0.25,))
 
@@ -60,6 +66,7 @@ SUBJECTS = {
     "qcn_plus": ({"name": "qcn_plus", "width": 2}, _images(23, 23, 1)),
     "capsnet": ({"name": "capsnet", "width": 4, "capsule_types": 2}, _images(19, 20, 1)),
     "own": ({"name": f"{__name__}:Own"}, _images(4, 4, 3)),
+    "adapted": ({"name": f"{__name__}:Adapted"}, _images(4, 4, 3)),
     "own_nnx": ({"name": f"{__name__}:OwnNNX"}, _images(4, 4, 3)),
 }
 

@@ -14,7 +14,7 @@ def real_weights(name, folder):
 
 
 def test_pytorch_gives_the_models_scores(tmp_path):
-    names = ("own", "own_nnx", "qphm")
+    names = ("own", "own_nnx", "adapted", "qphm")
     for name in names:
         _, inputs, _ = subjects.examples_and_scores(name)
         np.savez(tmp_path / name, inputs=inputs, **real_weights(name, tmp_path))

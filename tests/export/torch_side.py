@@ -41,7 +41,8 @@ class ResNet(nn.Module):
 
 
 def main(folder):
-    for name, model in {"own": Own(), "own_nnx": Own(), "qphm": ResNet()}.items():
+    for name, kind in {"own": Own, "own_nnx": Own, "adapted": Own, "qphm": ResNet}.items():
+        model = kind()
         state = {key: torch.tensor(x) for key, x in np.load(folder / f"{name}.npz").items()}
         inputs = state.pop("inputs").permute(0, 3, 1, 2)
         model.load_state_dict({key.replace("up/2", "up"): x for key, x in state.items()})

@@ -98,6 +98,20 @@ def test_a_model_that_is_no_twin_is_refused_by_name():
         hj.from_real(Net(False), params, X)
 
 
+@pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
+def test_a_layer_whose_components_a_wrapper_normalises_has_no_real_twin(name):
+    options = {"update_stats": False} if name == "SpectralNorm" else {}
+    linen = getattr(nn, name)(nn.Sequential([hj.QuaternionDense(4)]))
+    variables = jax.eval_shape(lambda: linen.init(jax.random.key(0), X, **options))
+    rngs = nnx.Rngs(0)
+    wrapped = getattr(nnx, name)(hj.nnx.QuaternionDense(8, 4, rngs=rngs), rngs=rngs)
+    for convert in (hj.to_real, hj.from_real):
+        with refused(f"{name} around layer_instance/layers_0", "no real twin"):
+            convert(linen, variables, X, **options)
+        with refused(f"{name} around layer_instance", "no real twin"):
+            convert(wrapped, wrapped)
+
+
 def test_nnx_layers_and_models():
     def network(dense, rngs):
         layers = dense(8, 4, rngs=rngs), nnx.Dropout(0, rngs=rngs), dense(4, 4, rngs=rngs)
