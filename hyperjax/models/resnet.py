@@ -121,6 +121,8 @@ class ResNet(Classifier):
             paper's Eq. 7 is "vectormap(5)".
         learn_head_rule: If False, the head keeps that rule.
         stem: "small" (3×3) or "imagenet" (7×7 with stride 2, and a max pool).
+        zero_first: Puts RGB behind a zero channel even where ``n`` is under 4, as the weights of
+            HyperNets' ResNets expect.
 
     >>> model = hj.models.ResNet(10, blocks=(1, 1), width=8, conv=hj.QuaternionConv, n=4)
     >>> jax.eval_shape(model.init_with_output, jax.random.key(0), jnp.ones((2, 8, 8, 3)))[0].shape
@@ -138,6 +140,7 @@ class ResNet(Classifier):
     widths: tuple[int, ...] = ()
     head_algebra: Algebra | str | None = None
     learn_head_rule: bool = True
+    zero_first: bool = False
 
     @nn.compact
     def __call__(
@@ -163,7 +166,7 @@ class ResNet(Classifier):
 
         widths = self._widths()
         first = widths[0] if widths else self.width
-        x = lift_image(whole_after(images, 1), self.n)
+        x = self._lifted(whole_after(images, 1))
         if self.stem == "small":
             x = layer(first, 3, 1, name="stem")(x, train, mask)
         elif self.stem == "imagenet":
@@ -180,6 +183,12 @@ class ResNet(Classifier):
 
         head = functools.partial(self._head(), kernel_init=initializers.glorot(), **numerics)
         return head(self.num_classes, name="head")(x.mean((1, 2)[:rank]))
+
+    @nn.nowrap
+    def _lifted(self, images: jax.Array) -> jax.Array:
+        if self.zero_first and images.shape[-1] in (1, 3):
+            images = lift_image(images, 4)
+        return lift_image(images, self.n)
 
     @nn.nowrap
     def _widths(self) -> tuple[int, ...]:

@@ -12,7 +12,6 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from hyperjax.checks import is_nnx
-from hyperjax.functional.components import lift_image
 from hyperjax.layers.base import Layer
 from hyperjax.layers.real import RealConv
 from hyperjax.models.classifier import initial_variables
@@ -73,8 +72,9 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
     """Traces ``initialise(key)``, which gives a model's variables. Nothing is computed."""
     layers: dict[Place, tuple[Layer, Place | None]] = {}
     channels: dict[Place, int] = {}  # Of the inputs that a ResNet pads.
-    stems: dict[Place, int] = {}
+    stems: dict[Place, ResNet] = {}
     wrapped: dict[Place, str] = {}
+    wrappers = [""]  # Those whose calls are under way.
 
     def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
@@ -85,23 +85,25 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
             padded = (*place, "stem", "conv") if isinstance(module, ResNet) else place
             channels[padded] = (args[0] if args else next(iter(kwargs.values()))).shape[-1]
             if isinstance(module, ResNet):
-                stems[padded] = module.n
-        if isinstance(module, nn.WeightNorm | nn.SpectralNorm):
-            wrapped["params", *module.layer_instance.path] = type(module).__name__
+                stems[padded] = module.clone()
+        is_wrapper = isinstance(module, nn.WeightNorm | nn.SpectralNorm)
+        wrappers.append(type(module).__name__ if is_wrapper else wrappers[-1])
         result = call(*args, **kwargs)
+        wrapper = wrappers.pop()
         if _is_hypercomplex(module) and context.method_name != "setup":
-            layers[place] = _unbound(module)
+            layers[place], wrapped[place] = _unbound(module), wrapped.get(place) or wrapper
         return result
 
     with nn.intercept_methods(note):
         shapes = flatten_dict(nn.unbox(jax.eval_shape(initialise, jax.random.key(0))))
     sites = {}
     for place, (layer, shared_rule) in layers.items():
-        wrapper = next((name for at, name in wrapped.items() if place[: len(at)] == at), "")
-        site = _site(layer, params_at(shapes, place), shared_rule, wrapper)
+        if not (params := params_at(shapes, place)):
+            continue  # A lifted transform also visits layers that no module has adopted yet.
+        site = _site(layer, params, shared_rule, wrapped[place])
         if place in stems:
             with jax.ensure_compile_time_eval():  # The caller may be under jit.
-                lifted = lift_image(jnp.ones(channels[place]), stems[place])
+                lifted = stems[place]._lifted(jnp.ones(channels[place]))
             site = dataclasses.replace(site, rows=np.asarray(lifted) != 0)
         elif place in channels:
             rows = np.arange(len(site.rows)) < channels[place]
@@ -148,11 +150,11 @@ def of_classifier(model: Any, shape: tuple[int, ...]) -> Survey:
 
 
 def nnx_variables(module_or_state: Any) -> Flat:
-    """Without its random streams, which a copy should not share."""
+    """With bare arrays, such as a WeightNorm's scales. A copy should not share random streams."""
     from flax import nnx
 
     is_state = isinstance(module_or_state, nnx.State)
-    state = module_or_state if is_state else nnx.state(module_or_state, nnx.Variable)
+    state = module_or_state if is_state else nnx.state(module_or_state)
     return flatten_dict(nnx.to_pure_dict(nnx.filter_state(state, nnx.Not(nnx.RngState))))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -18,7 +18,8 @@ from hyperjax.weights.resnet_names import NORM_NAMES, STEP_COUNT
 from hyperjax.weights.single_layers import window_of
 from hyperjax.weights.torch_layers import State
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DataParallel and torch.compile.
+# What DataParallel and torch.compile put into a key, around the model or any module in it.
+_WRAPPER = r"(?:\b(?:module|_orig_mod)\.)"
 
 
 def from_torch(
@@ -72,13 +73,29 @@ def as_state(state_dict: Mapping[str, Any], prefix: str = "") -> State:
         raise UserError(
             f"from_torch: this is a checkpoint. Pass its state_dict: {' or '.join(nested)}."
         )
-    state = {_WRAPPERS.sub("", key): value for key, value in state_dict.items()}
-    if module := _WRAPPERS.sub("", f"{prefix}.").rstrip("."):
-        if not (chosen := torch_resnets.under(state, module)):
-            known = ", ".join(dict.fromkeys(key.partition(".")[0] for key in state))
-            raise UserError(f"from_torch: no key is under {prefix!r}. They begin with {known}.")
-        state = chosen
-    return {key: _as_array(key, value) for key, value in state.items()}
+    keys = _keys_under(state_dict, prefix) or _keys_under(state_dict, _unwrapped(f"{prefix}."))
+    if prefix and not keys:
+        known = ", ".join(dict.fromkeys(_unwrapped(key).partition(".")[0] for key in state_dict))
+        raise UserError(f"from_torch: no key is under {prefix!r}. They begin with {known}.")
+    return {name: _as_array(key, state_dict[key]) for name, key in keys.items()}
+
+
+def _keys_under(keys: Iterable[str], prefix: str) -> dict[str, str]:
+    """The keys of one module, by their names within it."""
+    start = "".join(rf"{_WRAPPER}*{re.escape(part)}\." for part in prefix.split(".") if part)
+    found: dict[str, str] = {}
+    for key in keys:
+        if match := re.match(start, key):
+            name = _unwrapped(key[match.end() :])
+            if found.setdefault(name, key) != key:
+                raise UserError(
+                    f"from_torch: {found[name]} and {key} both stand for {name}. Leave one out."
+                )
+    return found
+
+
+def _unwrapped(key: str) -> str:
+    return re.sub(_WRAPPER, "", key)
 
 
 def _as_array(key: str, value: Any) -> np.ndarray:

@@ -49,7 +49,7 @@ def wanted_shapes(layer: Any, state: State, inputs: int | None) -> Shapes:
     """What ``state`` should hold for ``layer``, in its own convention if that is any."""
     _require_counterpart(layer, state)
     n, convention = components(layer), convention_of(state) or _usual_convention(layer)
-    if (convention is REAL_WEIGHT) != (n == 1):
+    if n > 1 if convention is REAL_WEIGHT else is_plain(layer):
         advice = "hj.from_real fits one to it" if n > 1 else "hj.to_real expands one"
         raise UserError(
             f"from_torch: these weights are {convention.name}, and {type(layer).__name__} is not. "

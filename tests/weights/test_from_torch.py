@@ -1,5 +1,7 @@
 """Imported weights give what PyTorch computes from them."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from flax import nnx
 import hyperjax as hj
 from hyperjax.testing import assert_close, random_like
 from hyperjax.weights.resnet_names import torch_state
+from hyperjax.weights.torch_resnets import starting_variables
 from tests.data.refusals import refused
 from tests.pytorch import run_torch_side
 
@@ -126,6 +129,72 @@ def test_a_resnet_of_another_shape_is_told_which_it_should_have(case):
         hj.from_torch(model, state)
 
 
+def advised(load):
+    """The options that a refusal names."""
+    with pytest.raises(ValueError, match="look like") as refusal:
+        load()
+    return eval(f"dict({re.search(r'a ResNet with (.*)[.]', str(refusal.value))[1]})")
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("phresnet_n2", "phresnet34"),
+        ("phresnet_n1", "resnet18"),
+        ("vphm", "qphm18"),
+        ("torchvision", "vphm18"),
+    ],
+)
+def test_the_advised_options_give_pytorchs_values(case, name, wrong):
+    state, x, y = case(name)
+    options = advised(lambda: hj.from_torch(hj.models.create(wrong, blocks=(1,)), state))
+    model = hj.models.create(wrong, **options)
+    assert np.ptp(y, 0).max() > 1e-3
+    assert_close(jax.jit(model.apply)(hj.from_torch(model, state), x), y, 1e-5)
+
+
+def test_weights_that_expect_the_zero_channel_first_get_it_or_are_refused(case):
+    state, x, y = case("phresnet_n2")
+    model = hj.models.create("phresnet18", n=2, widths=(6, 10), blocks=(1, 1))
+    for load in (hj.from_torch, starting_variables):
+        with refused("a zero channel and then RGB", "zero_first=True"):
+            load(model, state)
+    model = model.clone(zero_first=True)
+    real = hj.models.create("resnet18", widths=(6, 10), blocks=(1, 1))
+    assert_close(jax.jit(real.apply)(hj.to_real(model, hj.from_torch(model, state), x), x), y, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["phresnet_n2", "torchvision"])
+def test_init_from_is_advised_only_what_a_config_can_say(case, name):
+    state = case(name)[0]
+    options = advised(lambda: starting_variables(hj.models.create("qphm18", blocks=(1,)), state))
+    types = hj.models.catalogue.override_types()
+    assert all(type(value) is types[key] for key, value in options.items())
+    assert starting_variables(hj.models.create("qphm18", **options), state)
+
+
+@pytest.mark.parametrize(
+    ("stored", "prefix"),
+    [
+        ("net._orig_mod.", "net"),
+        ("net._orig_mod.", "net._orig_mod"),
+        ("_orig_mod.net.module._orig_mod.fc.", "net.fc"),
+        ("my_module.", "module.my_module."),
+        ("module.", "module"),
+    ],
+)
+def test_wrappers_are_passed_over_at_any_depth(stored, prefix):
+    state = {f"{stored}weight": np.eye(2), "weight": np.ones((2, 2)), "network.weight": np.ones(1)}
+    params = hj.from_torch(nn.Dense(2, use_bias=False), state, prefix=prefix)
+    np.testing.assert_array_equal(params["kernel"], np.eye(2))
+
+
+def test_a_resnet_whose_blocks_were_compiled_one_by_one(case):
+    (state, _, _), model = case("vphm"), resnet("vphm")
+    compiled = {"net." + key.replace(".0.", ".0._orig_mod.", 1): x for key, x in state.items()}
+    assert_close(hj.from_torch(model, compiled, prefix="net"), hj.from_torch(model, state))
+
+
 def test_sixteen_bit_weights_are_taken_exactly():
     state = random_like(QUATERNION)
     short = {key: np.asarray(array).astype(jnp.bfloat16) for key, array in state.items()}
@@ -144,6 +213,7 @@ def test_sixteen_bit_weights_are_taken_exactly():
         (hj.QuaternionDense(12), QUATERNION | {"zero_kernel": np.ones(1)}, ["rotation"]),
         (hj.QuaternionDense(12), {"fc.r_weight": np.ones(1)}, ["Spare: fc.r_weight", "prefix="]),
         (hj.QuaternionDense(12), {"net": QUATERNION, "epoch": 3}, ["checkpoint", "'net'"]),
+        (hj.QuaternionDense(12), QUATERNION | {"module.bias": 0}, ["bias and module.bias both"]),
         (hj.QuaternionDense(12), "weights.pt", ["unpickles nothing"]),
         (hj.QuaternionDense(12), {"weight": np.ones((12, 8))}, ["hj.from_real"]),
         (hj.HyperDense(12, algebra="tessarine"), QUATERNION, ["cannot multiply", "n=4"]),

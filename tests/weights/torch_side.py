@@ -118,28 +118,29 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """With ``imagenet``, torchvision's names and stem. Otherwise the PHM paper's."""
+    """With ``imagenet``, torchvision's names and stem. Otherwise the PHM paper's and HyperNets'."""
 
-    def __init__(self, kind, width, blocks, head, bottleneck=False, imagenet=False, bias=None):
+    def __init__(
+        self, kind, width, blocks, head, bottleneck=False, imagenet=False, bias=None, classes=10
+    ):
         super().__init__()
+        widths = [width << stage for stage in range(len(blocks))] if np.isscalar(width) else width
 
         def conv(inputs, outputs, size, stride):
             return kind(inputs, outputs, (size, size), bias, stride=stride, padding=size // 2)
 
-        self.imagenet, self.channels = imagenet, max(3, getattr(kind, "n", 1))
-        self.conv1 = conv(self.channels, width, *((7, 2) if imagenet else (3, 1)))
-        self.bn1, inputs = norm(width), width
+        self.imagenet, self.channels = imagenet, 3 if getattr(kind, "n", 3) == 3 else 4
+        self.conv1 = conv(self.channels, widths[0], *((7, 2) if imagenet else (3, 1)))
+        self.bn1, inputs = norm(widths[0]), widths[0]
         self.blocks = []
         shortcut = "downsample" if imagenet else "shortcut"
         for stage, count in enumerate(blocks):
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                self.blocks.append(
-                    Block(conv, inputs, width << stage, stride, bottleneck, shortcut)
-                )
+                self.blocks.append(Block(conv, inputs, widths[stage], stride, bottleneck, shortcut))
                 inputs = self.blocks[-1].outputs
             setattr(self, f"layer{stage + 1}", nn.Sequential(*self.blocks[-count:]))
-        setattr(self, "fc" if imagenet else "linear", head(inputs, 10))
+        setattr(self, "fc" if imagenet else "linear", head(inputs, classes))
 
     def forward(self, x):
         x = self.bn1(self.conv1(F.pad(x, (0, 0, 0, 0, self.channels - 3, 0)))).relu()
@@ -183,6 +184,8 @@ def cases():
         "qphm18": (ResNet(Quaternion, 20, (2, 2, 2, 2), phm(5, "a", "s")), photos),
         "vphm": (ResNet(Vectormap, 15, (1, 1), phm(5, "a", "s")), photos),
         "phresnet": (ResNet(phm(4, "A", "F"), 4, (1, 1), nn.Linear, bias="bias"), photos),
+        "phresnet_n2": (ResNet(phm(2, "A", "F"), (6, 10), (1, 1), nn.Linear, bias="bias"), photos),
+        "phresnet_n1": (ResNet(phm(1, "A", "F"), 4, (1,), Quaternion, classes=8), photos),
         "torchvision": (ResNet(real, 4, (1, 1), nn.Linear, bottleneck=True, imagenet=True), photos),
     }
 
