@@ -1,5 +1,10 @@
-"""Heads of whole hypercomplex numbers, and the cache with which they decode."""
+"""Heads of whole hypercomplex numbers, their cache, and the function that attends."""
 
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -101,3 +106,53 @@ def require_mask(owner: str, mask: Any, query: jax.Array, key: jax.Array) -> Non
             f"{owner}: mask must broadcast to (*batch, heads, queries, keys) = {shape}; "
             f"got {given}."
         )
+
+
+def options_for(
+    owner: str, function: Callable[..., jax.Array], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Those that ``function`` takes. Flax would also leave out a mask or dropout that is in use."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return options
+    for name, what in {"mask": "mask", "dropout_rng": "dropout"}.items():
+        if options[name] is not None and name not in parameters:
+            raise ValueError(f"{owner}: attention_fn takes no {name}, so the {what} would be lost.")
+    return {name: value for name, value in options.items() if name in parameters}
+
+
+def adapted_from_jax(
+    owner: str, function: Callable[..., jax.Array], is_decoding: bool
+) -> Callable[..., jax.Array]:
+    """`jax.nn.dot_product_attention` or a partial of it, for any batch axes and mixed types."""
+    if is_decoding:
+        # It counts a query's position from the start of the call, and not of the cache.
+        if getattr(function, "keywords", {}).get("local_window_size") is not None:
+            raise ValueError(f"{owner}: to decode, give local_window_size as a mask instead.")
+        function = functools.partial(function, is_causal=False)  # The cache's mask is causal.
+
+    def attend(
+        query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None, precision: Any
+    ) -> jax.Array:
+        batch, dtype = query.shape[:-3], jnp.result_type(query, key, value)
+
+        def with_one_batch_axis(x: jax.Array) -> jax.Array:
+            x = jnp.broadcast_to(x, (*batch, *(1, 1, 1, *x.shape)[-3:]))
+            return x.reshape(math.prod(batch), *x.shape[-3:])
+
+        inputs = [with_one_batch_axis(x.astype(dtype)) for x in (query, key, value)]
+        masks = {} if mask is None else {"mask": with_one_batch_axis(mask)}
+        with _by_default(precision):
+            return function(*inputs, **masks).reshape(query.shape)
+
+    return attend
+
+
+def _by_default(precision: Any) -> contextlib.AbstractContextManager[Any]:
+    if precision is None:
+        return contextlib.nullcontext()
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        return jax.default_matmul_precision(precision.name)
+    pair = precision if isinstance(precision, tuple) else (precision,)
+    highest = max(map(lax.Precision, pair), key=lambda each: each.value)
+    return jax.default_matmul_precision(highest.name.lower())

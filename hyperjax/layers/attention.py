@@ -35,7 +35,8 @@ class HyperAttention(nn.Module):
         deterministic: Whether to drop nothing, as in evaluation. Give it here or in the call.
         decode: Whether each call adds its tokens to a ``cache``, and attends causally to all that
             is in it. ``init`` makes the cache as long as its input.
-        attention_fn: Takes the place of `flax.linen.dot_product_attention`.
+        attention_fn: Takes the place of `flax.linen.dot_product_attention`, and gets those of its
+            keywords that it names. `jax.nn.dot_product_attention` works, but has no dropout.
 
     >>> layer, x = hj.HyperAttention(num_heads=2), jnp.ones((3, 5, 16))
     >>> y, variables = jax.eval_shape(layer.init_with_output, jax.random.key(0), x)
@@ -126,14 +127,15 @@ def attend(
     if cache is not None:
         mask = cache.mask(query.shape[-3], mask)
     key, value = whole_after(key, -3), whole_after(value, -3)  # Each query meets them all.
-    return module.attention_fn(
-        query,
-        key,
-        value,
-        mask=None if mask is None else jnp.asarray(mask),
-        broadcast_dropout=module.broadcast_dropout,
-        dropout_rng=dropout_rng,
-        dropout_rate=module.dropout_rate,
-        deterministic=dropout_rng is None,
-        precision=precision,
-    )
+    options = {
+        "mask": None if mask is None else jnp.asarray(mask, bool),
+        "broadcast_dropout": module.broadcast_dropout,
+        "dropout_rng": dropout_rng,
+        "dropout_rate": module.dropout_rate,
+        "deterministic": dropout_rng is None,
+        "precision": precision,
+    }
+    function = module.attention_fn
+    if getattr(function, "func", function) is jax.nn.dot_product_attention:
+        function = attention.adapted_from_jax(_OWNER, function, is_decoding=cache is not None)
+    return function(query, key, value, **attention.options_for(_OWNER, function, options))

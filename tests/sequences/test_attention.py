@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import hyperjax as hj
+from hyperjax.layers.attention import attend
 from hyperjax.testing import assert_close
 from tests.sequences.twins import DENSE, by_part, dense_of, filled, normal, random_params
 
@@ -61,8 +62,49 @@ def twin_of(params, **options):
     return filled(lambda rngs: layer(rngs=rngs, **options), params)
 
 
-def test_decoding_a_prompt_and_then_tokens_equals_causal_attention(params):
-    layer = hj.HyperAttention(HEADS, hj.QuaternionDense, decode=True)
+JAXS = functools.partial(functools.partial, jax.nn.dot_product_attention)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask"),
+    [((2,), None), ((), np.tri(4)), ((3, 2), normal(2, 1, 4, 4) > -0.5), ((2,), np.arange(4) < 3)],
+)
+def test_jaxs_attention_function_gives_flaxs_values(params, shape, mask):
+    x, options = normal(*shape, 4, 8), {"attention_fn": jax.nn.dot_product_attention}
+    layer = hj.HyperAttention(HEADS, hj.QuaternionDense, dropout_rate=0.5, **options)
+
+    @jax.jit
+    def results(twin):
+        found = layer.apply({"params": params}, x, mask=mask, deterministic=True)
+        real = {"params": real_params("quaternion", params)}
+        return [found, twin(x, mask=mask)], nn.MultiHeadAttention(HEADS).apply(real, x, mask=mask)
+
+    found, expected = results(twin_of(params, **options))
+    assert_close(found, 2 * [expected])
+
+
+@pytest.mark.parametrize("precision", ["highest", jax.lax.Precision.HIGHEST])
+def test_jaxs_attention_function_keeps_the_precision_and_takes_mixed_types(precision):
+    def heads(x):
+        module = hj.HyperAttention(HEADS, attention_fn=JAXS(scale=1.0))
+        return attend(module, x.astype(jnp.bfloat16), x, x, None, None, None, precision)
+
+    products = [x for x in jax.jit(heads).lower(X[None]).as_text().split("\n") if "dot_gen" in x]
+    assert products and all("HIGHEST" in x or "lhs_precision_type = f32" in x for x in products)
+
+
+def test_a_function_gets_the_keywords_that_it_names(params):
+    def function(query, key, value, mask):
+        return jax.nn.dot_product_attention(query, key, value, mask=mask)
+
+    mask = nn.make_causal_mask(X[..., 0])
+    twins = twin_of(params, attention_fn=function), twin_of(params)
+    assert_close(*jax.jit(lambda *twins: [twin(X, mask=mask) for twin in twins])(*twins))
+
+
+@pytest.mark.parametrize("function", [nn.dot_product_attention, JAXS(is_causal=True)])
+def test_decoding_a_prompt_and_then_tokens_equals_causal_attention(params, function):
+    layer = hj.HyperAttention(HEADS, hj.QuaternionDense, decode=True, attention_fn=function)
     padding = np.array([[1, 1, 1, 1], [1, 0, 1, 1]], bool)[:, None, None]
 
     @jax.jit
@@ -77,7 +119,7 @@ def test_decoding_a_prompt_and_then_tokens_equals_causal_attention(params):
         expected = nn.MultiHeadAttention(HEADS).apply(real, X, mask=np.tri(4, dtype=bool) & padding)
         return jnp.concatenate(linen, 1), jnp.concatenate(of_twin, 1), expected
 
-    *found, expected = results(twin_of(params))
+    *found, expected = results(twin_of(params, attention_fn=function))
     for y in found:
         assert_close(y[:, :4], expected)
         assert np.isnan(y[:, 4]).all()  # That token is past the end of the cache.
@@ -116,6 +158,12 @@ def test_dropout_is_flaxs_and_eval_stops_it(params):
         (hj.HyperAttention(2), {"inputs_k": X[:1]}, "of one batch"),
         (hj.HyperAttention(2), {"mask": np.ones((2, 4))}, r"broadcast to .* \(2, 2, 4, 4\)"),
         (hj.HyperAttention(2, decode=True), {"inputs_k": X[:, :1]}, "needs decode=False"),
+        (hj.HyperAttention(2, attention_fn=lambda q, k, v: q), {"mask": True}, "takes no mask"),
+        (
+            hj.HyperAttention(2, dropout_rate=0.1, attention_fn=JAXS()),
+            {"deterministic": False},
+            "dropout would be lost",
+        ),
     ],
 )
 def test_mistakes_are_named(layer, arguments, message):
@@ -133,3 +181,10 @@ def test_a_cache_that_does_not_fit_is_named(params, shape, message):
         twin.init_cache(shape)
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(twin, X)
+
+
+def test_a_window_that_would_count_from_the_wrong_token_is_refused(params):
+    twin = twin_of(params, decode=True, attention_fn=JAXS(local_window_size=1))
+    twin.init_cache(X.shape)
+    with pytest.raises(ValueError, match="local_window_size as a mask"):
+        twin(X)
