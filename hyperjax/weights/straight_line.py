@@ -67,12 +67,17 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         return _replay(options["jaxpr"], *operands)
     if primitive.name == "pad":
         return [_padded(operands[0], operands[1], options["padding_config"])]
+    if primitive.name == "rem" and jnp.result_type(operands[0]).kind == "i":
+        # The converter's own needs a fixed batch size. Reversing padded sequences takes it.
+        return [lax.sub(operands[0], lax.mul(lax.div(*operands), operands[1]))]
     if primitive.name in _POOLS and max(options["base_dilation"]) == 1:
         return [_pooled(operands[0], *_POOLS[primitive.name], options)]
 
     options = {name: _widened(option) for name, option in options.items()}
     if primitive.name == "conv_general_dilated":
         operands[0], options = _with_plain_input(operands[0], options)
+    if primitive.name == "dot_general":
+        operands, options = _with_contraction(operands, options)
     has_bits = any(getattr(x.aval, "dtype", None) == np.uint32 for x in equation.invars)
     if has_bits or primitive.name.startswith("random_"):  # The streams of evaluation are fixed.
         with jax.ensure_compile_time_eval():
@@ -112,6 +117,17 @@ def _with_plain_input(x: jax.Array, options: dict[str, Any]) -> tuple[jax.Array,
         edges[axis] = (*padding[index], dilation[index] - 1)
     plain = {"padding": ((0, 0),) * len(padding), "lhs_dilation": (1,) * len(padding)}
     return _padded(x, 0, edges), options | plain
+
+
+def _with_contraction(
+    operands: list[Any], options: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Gives an outer product an axis of 1 to sum over. The converter repeats its batch axes."""
+    (summed, _), batch = options["dimension_numbers"]
+    if summed or not batch[0]:
+        return operands, options
+    numbers = tuple((np.ndim(x),) for x in operands), batch
+    return [lax.expand_dims(x, [-1]) for x in operands], options | {"dimension_numbers": numbers}
 
 
 def _pooled(x: jax.Array, combine: Any, neutral: float, options: Mapping[str, Any]) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
+from flax import nnx
 
 import hyperjax as hj
 from hyperjax.testing import assert_close
@@ -62,6 +63,57 @@ def test_loops_fixed_noise_and_unused_operations_are_no_obstacle():
 
         total, _ = jax.lax.scan(jax.checkpoint(step), x[:, 0], x.T)
         return nn.relu(total[:, None] + jax.random.uniform(jax.random.key(0), (2,)))
+
+    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+
+
+class Reader(nn.Module):
+    """Our loop one way and Flax's the other, over as many steps as the series has positive ones."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        cells = hj.HyperLSTMCell(4), nn.GRUCell(4)
+        both = nn.Bidirectional(nn.RNN(cells[1]), hj.HyperRNN(cells[0]), return_carry=True)
+        (forward, (_, backward)), y = both(x, seq_lengths=(x[..., 0] > 0).sum(1))
+        return nn.Dense(self.num_classes)(jnp.hstack([forward, backward, y.reshape(len(x), -1)]))
+
+
+class ReaderNNX(nnx.Module):
+    """The other way round."""
+
+    def __init__(self, num_classes, rngs):
+        forward = hj.nnx.HyperRNN(hj.nnx.HyperGRUCell(4, 4, rngs=rngs))
+        backward = nnx.RNN(hj.nnx.HyperGRUCell(4, 4, rngs=rngs))
+        self.both = nnx.Bidirectional(forward, backward)
+        self.head = nnx.Linear(3 * 8, num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.both(x, seq_lengths=(x[..., 0] > 0).sum(1)).reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("name", ["Reader", "ReaderNNX"])
+def test_a_bidirectional_rnn_reads_series_of_every_length(name, tmp_path):
+    series = hj.data.Preprocessing(1, 3, 4, (0,), (1,), layout="NTC", dtype="float32")
+    trained = subjects.untrained({"name": f"{__name__}:{name}"}, series)
+    trained.export(tmp_path / "model.onnx")
+    x = np.random.default_rng(0).uniform(0.1, 1, (4, 3, 4)).astype("f")
+    x *= np.tri(4, 3, -1, dtype="f")[..., None]
+    assert_close(run(tmp_path / "model.onnx", x), trained.scores(x), 1e-4)
+
+
+def test_whole_numbers_of_either_sign_keep_their_remainders():
+    def function(x):
+        whole = x.astype(int) - 4
+        return jnp.hstack([whole % 3, whole % -2, whole // 2, jax.lax.rem(whole, 2)]).astype(float)
+
+    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+
+
+def test_an_outer_product_for_each_example():
+    def function(x):
+        return jnp.einsum("bi,bj->bij", x, x[:, :2] - 3)
 
     assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
 
