@@ -64,10 +64,11 @@ def to_real(
     if _is_adapted(layer):
         layer, params = _merged(layer, params), None
     survey = _survey(layer, inputs, options)
-    variables = survey.variables if params is None and is_nnx(type(layer)) else _flat(layer, params)
+    source = layer if params is None and is_nnx(type(layer)) else params
+    variables = _flat(layer, source)
     if any(place[-2:-1] == ("adapter",) for place in variables.keys() - survey.variables.keys()):
         raise ValueError("to_real: these variables hold adapters, so add them to the model too.")
-    return unflatten_dict(whole_models.expand(survey, variables))
+    return unflatten_dict(whole_models.expand(survey, variables) | _bare(layer, source, survey))
 
 
 def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
@@ -97,6 +98,7 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
     survey, real = _survey(layer, inputs, options), _flat(layer, params)
     whole_models.require_real_twin(survey, real)
     variables, fits = whole_models.fit(survey, real)
+    variables |= _bare(layer, params, survey)
     return ModelFit(
         unflatten_dict({place: jnp.asarray(array) for place, array in variables.items()}),
         relative_error(*(fit for stack in fits.values() for fit in stack)),
@@ -131,7 +133,7 @@ def _merged(model: Any, variables: Any = None) -> Any:
 
     copy = nnx.clone(model)
     if variables is not None:
-        nnx.update(copy, unflatten_dict(_flat(model, variables)))
+        nnx.update(copy, variables)
     merge_adapters(copy)
     return copy
 
@@ -145,6 +147,11 @@ def _survey(model: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> 
             f"got {type(model).__name__}."
         )
     return sites.of_linen(lambda key: model.init(key, *inputs, **options))
+
+
+def _bare(model: Any, source: Any, survey: sites.Survey) -> sites.Flat:
+    is_of_nnx = is_nnx(type(model)) and not isinstance(source, dict)
+    return sites.bare_arrays(source, survey) if is_of_nnx else {}
 
 
 def _flat(model: Any, variables: Any) -> sites.Flat:

@@ -33,7 +33,7 @@ class Site:
         shared_rule: The place of that rule's array, if it has one.
         rows: Which of the expanded kernel's inputs the real layer has. The others are padding.
         columns: Likewise for its outputs.
-        wrapper: The name of the class that normalises its stored kernel, if any does.
+        obstacle: Why it cannot be converted, if so.
     """
 
     layer: Layer
@@ -41,7 +41,7 @@ class Site:
     shared_rule: Place | None
     rows: np.ndarray
     columns: np.ndarray
-    wrapper: str = ""
+    obstacle: str = ""
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -150,12 +150,29 @@ def of_classifier(model: Any, shape: tuple[int, ...]) -> Survey:
 
 
 def nnx_variables(module_or_state: Any) -> Flat:
-    """With bare arrays, such as a WeightNorm's scales. A copy should not share random streams."""
+    """Without its random streams, which a copy should not share."""
+    from flax import nnx
+
+    return _nnx_state(module_or_state, nnx.All(nnx.Variable, nnx.Not(nnx.RngState)))
+
+
+def bare_arrays(source: Any, survey: Survey) -> Flat:
+    """What an NNX module or state holds outside variables, as a WeightNorm does its scales.
+
+    A layer that is converted keeps its own, such as a mask.
+    """
+    from flax import nnx
+
+    arrays = _nnx_state(source, nnx.Not(nnx.Variable))
+    return {place: x for place, x in arrays.items() if place[:-1] not in survey.sites}
+
+
+def _nnx_state(module_or_state: Any, wanted: Any) -> Flat:
     from flax import nnx
 
     is_state = isinstance(module_or_state, nnx.State)
     state = module_or_state if is_state else nnx.state(module_or_state)
-    return flatten_dict(nnx.to_pure_dict(nnx.filter_state(state, nnx.Not(nnx.RngState))))
+    return flatten_dict(nnx.to_pure_dict(nnx.filter_state(state, wanted)))
 
 
 def _is_hypercomplex(module: Any) -> bool:
@@ -175,4 +192,13 @@ def _site(layer: Layer, params: Mapping[str, Any], shared_rule: Place | None, wr
     shape, n = kernel_shape(params), layer._components()
     stack = shape[: -3 - len(window_of(layer))]
     rows, columns = np.ones(n * groups_of(layer) * shape[-2], bool), np.ones(n * shape[-1], bool)
-    return Site(layer, stack, shared_rule, rows, columns, wrapper)
+    obstacle = ""
+    has_other_bias = "bias" in params and jnp.shape(params["bias"]) != (*stack, layer.features)
+    if wrapper:
+        obstacle = (
+            f"the {wrapper} around it normalises the stored components of its kernel, and would "
+            "compute something else around a real layer"
+        )
+    elif stack and (shape[len(stack)] != n or has_other_bias):
+        obstacle = "its layers are stacked along another axis than the first"
+    return Site(layer, stack, shared_rule, rows, columns, obstacle)

@@ -181,7 +181,7 @@ def _has_inputs_first(layer: Any, convention: Convention) -> bool:
 
 
 def _ignores_bias(layer: Any, convention: Convention) -> bool:
-    return convention.rule is not None and bool(window_of(layer))
+    return convention.kernels == ("F",) and bool(window_of(layer))  # HyperNets' convolutions.
 
 
 def _bias_key(state: State) -> str:

@@ -18,7 +18,7 @@ _NAMES_ALIKE = "Both models must give their layers the same names."
 
 
 def expand(survey: Survey, variables: Flat) -> Flat:
-    _require_unwrapped(survey)
+    _require_convertible(survey)
     own = _hypercomplex_places(survey)
     wanted = _shapes({place: survey.variables[place] for place in own})
     found = _shapes({place: variables[place] for place in own & variables.keys()})
@@ -37,7 +37,7 @@ def expand(survey: Survey, variables: Flat) -> Flat:
 
 
 def require_real_twin(survey: Survey, real: Flat) -> None:
-    _require_unwrapped(survey)
+    _require_convertible(survey)
     own = _hypercomplex_places(survey)
     wanted = _shapes({place: x for place, x in survey.variables.items() if place not in own})
     for place, site in survey.sites.items():
@@ -49,7 +49,7 @@ def require_real_twin(survey: Survey, real: Flat) -> None:
 
 def fit(survey: Survey, real: Flat) -> tuple[Flat, dict[Place, list[Fitted]]]:
     """``real``, with the layers of ``survey`` fitted, and the fits in each one's stack."""
-    _require_unwrapped(survey)
+    _require_convertible(survey)
     shared = _shared_rules(survey, real)
     variables, fits = dict(real), {}
     for place, site in survey.sites.items():
@@ -68,14 +68,11 @@ def fit(survey: Survey, real: Flat) -> tuple[Flat, dict[Place, list[Fitted]]]:
     return variables, fits
 
 
-def _require_unwrapped(survey: Survey) -> None:
+def _require_convertible(survey: Survey) -> None:
     for place, site in survey.sites.items():
-        if site.wrapper:
-            raise UserError(
-                f"The {site.wrapper} around {name_of(place)} normalises the stored components of "
-                "its kernel. Around a real layer it would compute something else, so there is no "
-                "real twin to convert to or from."
-            )
+        if site.obstacle:
+            name = name_of(place) or "The layer"
+            raise UserError(f"{name} has no real twin to convert to or from: {site.obstacle}.")
 
 
 def _expanded(site: Site, place: Place, variables: Flat) -> dict[str, jax.Array]:

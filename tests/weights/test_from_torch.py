@@ -51,6 +51,7 @@ LAYERS = [
     ("phm_dense", hj.PHMDense(6, n=2), {}),
     ("hypernets_dense", hj.PHMDense(8, n=2), {}),
     ("phc", hj.PHMConv(6, **VALID, n=2, use_bias=False), {}),
+    ("phm_conv", hj.PHMConv(6, **VALID, n=2), {}),
     ("phc_up", hj.PHMConvTranspose(6, **UP, n=2, use_bias=False), {}),
     ("real_grouped", nn.Conv(6, **VALID, feature_group_count=2), {}),
     ("real_up", nn.ConvTranspose(6, (3, 2), (2, 2), UP["padding"]), {}),

@@ -4,6 +4,7 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -106,10 +107,33 @@ def test_a_layer_whose_components_a_wrapper_normalises_has_no_real_twin(name):
     rngs = nnx.Rngs(0)
     wrapped = getattr(nnx, name)(hj.nnx.QuaternionDense(8, 4, rngs=rngs), rngs=rngs)
     for convert in (hj.to_real, hj.from_real):
-        with refused(f"{name} around layer_instance/layers_0", "no real twin"):
+        with refused("layer_instance/layers_0 has no real twin", name):
             convert(linen, variables, X, **options)
-        with refused(f"{name} around layer_instance", "no real twin"):
+        with refused("layer_instance has no real twin", name):
             convert(wrapped, wrapped)
+
+
+@pytest.mark.parametrize("length", [3, 4])
+def test_a_stack_along_another_axis_is_refused(length):
+    axes = {"variable_axes": {"params": 1}, "split_rngs": {"params": True}}
+    model, x = nn.Sequential([nn.vmap(hj.QuaternionDense, **axes)(8)]), np.ones((length, 4), "f")
+    with refused("another axis than the first"):
+        hj.to_real(model, jax.eval_shape(model.init, jax.random.key(0), x), x)
+
+
+def test_arrays_outside_variables_are_copied_both_ways():
+    class Shifted(nnx.Module):
+        def __init__(self, dense, shift):
+            self.shift, self.dense = jnp.full(8, shift), dense(8, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.dense(x + self.shift)
+
+    model, real = Shifted(hj.nnx.QuaternionDense, 1.0), Shifted(nnx.Linear, 0.0)
+    again = Shifted(hj.nnx.QuaternionDense, 2.0)
+    nnx.update(real, hj.to_real(model))
+    nnx.update(again, hj.from_real(again, real).variables)
+    assert_close([real(X), again(X)], 2 * [model(X)], 1e-5)
 
 
 def test_nnx_layers_and_models():

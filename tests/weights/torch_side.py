@@ -76,7 +76,7 @@ def phm(n, rule, kernel):
             return sum(torch.kron(a.reshape(n, n, *[1] * len(self.window)), s) for a, s in terms)
 
         def added(self):  # HyperNets' convolutions never add theirs.
-            return None if self.window else super().added()
+            return None if kernel == "F" else super().added()
 
     PHM.n = n
     return PHM
@@ -175,6 +175,7 @@ def cases():
         "phm_dense": (phm(2, "a", "s")(8, 6), rows),
         "hypernets_dense": (phm(2, "A", "S")(8, 8), rows),
         "phc": (phm(2, "A", "F")(8, 6, (3, 2)), images),
+        "phm_conv": (phm(2, "a", "s")(8, 6, (3, 2)), images),
         "phc_up": (phm(2, "A", "F")(8, 6, (3, 2), **up), images),
         "real_grouped": (nn.Conv2d(8, 6, (3, 2), groups=2), images),
         "real_up": (nn.ConvTranspose2d(8, 6, (3, 2), 2, 1, (1, 0)), images),
