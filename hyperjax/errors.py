@@ -34,6 +34,13 @@ def located(error: Exception, file: str) -> str:
     return f"{where}: {type(error).__name__}: {error}"
 
 
+def root_cause(error: BaseException) -> str:
+    """The innermost error, in one line. A network library wraps it in several of its own."""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
+
+
 def suggestion(given: str, known: Iterable[str], otherwise: str) -> str:
     """Offers the name that ``given`` is a slip for, if any. Of dotted ones, the last part tells."""
 

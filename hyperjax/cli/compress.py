@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     _require_smaller(real, keys)
     copy = train(real.config, workdir=output, overrides=keys)
     for title, model, place in (("Original", real, workdir), ("Copy", copy, output)):
-        accuracy = f", test accuracy {model.result['accuracy']:.2%}" if model.result else ""
+        tested = (model.result or {}).get("accuracy")
+        accuracy = "" if tested is None else f", test accuracy {tested:.2%}"
         print(f"{title}: {_size(model.variables):,} parameters{accuracy}, in {place}")
 
 

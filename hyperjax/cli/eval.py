@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--include-seen",
         action="store_true",
-        help="also score the images of --data that the run trained or validated on",
+        help="also score the images that the model has trained or validated on",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -39,3 +39,4 @@ def run(arguments: argparse.Namespace) -> None:
     line = "Accuracy {accuracy:.2%}, balanced {balanced_accuracy:.2%}" + top5
     line += ", loss {loss:.4f}, on {examples:,} images ({data})."
     print("\n" + line.format(**summary))
+    runs.print_whole_split(summary)

@@ -1,6 +1,7 @@
-"""The flags of the commands that open a run."""
+"""What the commands that open a run share: flags, and a line of figures."""
 
 import argparse
+from typing import Any
 
 MODEL_HELP = "for a run of your own model, that model again, as net.py:Net"
 
@@ -10,3 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workdir", required=True, help="the work folder of a run, or its .safetensors export"
     )
     parser.add_argument("--model", metavar="FILE:CLASS", help=MODEL_HELP)
+
+
+def print_whole_split(summary: dict[str, Any]) -> None:
+    if whole := summary.get("whole_split"):
+        print(
+            f"With the images that were used in training: {whole['accuracy']:.2%} on all "
+            f"{whole['examples']:,}. Use that figure only beside a published one."
+        )

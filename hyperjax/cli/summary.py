@@ -9,6 +9,7 @@ from hyperjax.cli.tables import format_table
 from hyperjax.errors import UserError
 from hyperjax.results.summary import Shape, layers
 from hyperjax.training.building import create_model, named_class, require_model_fits
+from hyperjax.training.model_fields import without_removed
 from hyperjax.training.settings import Settings, resolve
 from hyperjax.training.workdir import WorkFolder
 
@@ -58,8 +59,8 @@ def _subject(arguments: argparse.Namespace) -> tuple[Settings, Shape, int]:
     """The settings, with the image shape and the class count that go with them."""
     if arguments.workdir is not None:
         run = WorkFolder(arguments.workdir).read_run()
-        run.model_class(arguments.model)  # Refuses to go on with only the folder's word for it.
-        settings = resolve(run.config, arguments.overrides, arguments.model)
+        kind = run.model_class(arguments.model)  # The folder's word for it is not enough.
+        settings = resolve(without_removed(run.config, kind), arguments.overrides, arguments.model)
         own = run.preprocessing, len(run.class_names)
     elif arguments.config is None:
         settings = resolve({"model.name": arguments.model}, arguments.overrides)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from hyperjax.cli import process
+from hyperjax.cli import process, runs
 from hyperjax.data.files import user_path
 from hyperjax.errors import UserError
 from hyperjax.training import devices
@@ -41,12 +41,14 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = user_path(arguments.workdir or Path("runs", Path(arguments.config).stem))
     result = train(arguments.config, workdir=workdir, overrides=arguments.overrides).result
     if result and devices.is_leader():
+        accuracy = f"{result['accuracy']:.2%}" if result["examples"] else "none"
         print(
-            f"Test accuracy: {result['accuracy']:.2%} on {result['examples']:,} images "
+            f"Test accuracy: {accuracy} on {result['examples']:,} images "
             f"({result['data']}), with the weights of epoch {result['epoch']}."
         )
-        if "balanced_accuracy" in result:  # A run of format 1 has none.
-            print(f"Balanced accuracy: {result['balanced_accuracy']:.2%}")
+        if (balanced := result.get("balanced_accuracy")) is not None:  # Format 1 has none.
+            print(f"Balanced accuracy: {balanced:.2%}")
+        runs.print_whole_split(result)
         for name in result.get("pictures", ["reconstructions"]):
             if (picture := workdir / f"{name}.png").exists():
                 print(f"Inputs beside their {name}: {picture}")

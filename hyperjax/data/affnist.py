@@ -1,5 +1,6 @@
 """A generated stand-in for affNIST: rotated, sheared, stretched and moved test images."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -25,12 +26,15 @@ def transformed(examples: Examples, options: Options) -> Examples:
     description = f"generated affine transforms of {examples.description}"
     log.warning("The test images are %s, not the real affNIST.", description)
     images = _Transformed(examples.images, options.split_seed)
-    return Examples(images, examples.rows, examples.labels, description)
+    return dataclasses.replace(examples, images=images, description=description)
 
 
 class _Transformed(Images):
+    is_generated = True
+
     def __init__(self, originals: Images, seed: int) -> None:
         self._originals, self._seed, self.nbytes = originals, seed, originals.nbytes
+        self.origin = originals
         self.shape = originals.shape and (_CANVAS, _CANVAS, originals.shape[2])
         self.location = originals.location and PREFIX + originals.location
 

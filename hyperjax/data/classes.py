@@ -49,14 +49,8 @@ def _listed_names(listed: ArrayLike, source: str) -> tuple[str, ...]:
 
 
 def with_names(source: Source, names: Sequence[str]) -> Source:
-    """Gives ``names`` to classes that have only numbers."""
-    if not names:
-        return source
+    """Gives ``names`` to classes that have only numbers, if there are as many."""
     if source.naming is not Naming.NUMBERED or len(names) != len(source.class_names):
-        log.warning(
-            "Ignored --config.data.class_names: %s does not have %d classes without names.",
-            *(source.name, len(names)),
-        )
         return source
     return dataclasses.replace(
         source, class_names=tuple(map(composed, names)), naming=Naming.LISTED

@@ -8,14 +8,16 @@ import numpy as np
 
 from hyperjax.data import affnist, classes
 from hyperjax.data.examples import TEST, TRAIN, VALIDATION, ArrayImages, Examples, Source
+from hyperjax.data.files import composed
 from hyperjax.data.guesses.splits import use_validation_as_test
 from hyperjax.data.guesses.statistics import given_statistics
 from hyperjax.data.memory import room_for_images
-from hyperjax.data.messages import log
+from hyperjax.data.messages import log, some
 from hyperjax.data.options import Options
 from hyperjax.data.originals import Originals
 from hyperjax.data.preprocessing import Preprocessing, leaves_unchanged, require_fit, scale_of
 from hyperjax.data.sampling import Purpose, hold_out
+from hyperjax.data.seen import Seen, redrawn
 from hyperjax.data.sources import SourceLike, read_source
 from hyperjax.data.split import Split
 from hyperjax.data.statistics import with_statistics
@@ -25,6 +27,7 @@ from hyperjax.errors import UserError
 # Stored runs depend on this: larger data has another fingerprint, and sampled statistics.
 _LARGE_BYTES = 2**30
 _DEFAULTS = Options()
+_Arrays = dict[str, np.ndarray]  # By split.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,26 +51,33 @@ def open_dataset(
     options: Options = _DEFAULTS,
     *,
     check: Callable[[tuple[int, ...], int], None] | None = None,
+    ancestors: Sequence[Seen] | None = (),
 ) -> Dataset:
     """Opens ``source`` for training, and checks every image that it will use.
 
     ``source`` is "sample", "tfds:NAME", a path, or arrays under the keys of an ``.npz`` file. It
     takes the place of ``options.source``. Splits that it lacks are held out of its training
-    images, the same ones on every call. ``check`` gets the image shape and the number of classes
-    before the images are loaded, and may raise.
+    images, the same ones on every call. Copies of an image stay in one of them, and what
+    ``ancestors`` have seen stays in training; with None, they are drawn by label alone. ``check``
+    gets the image shape and the number of classes before the images are loaded, and may raise.
 
-    >>> dataset = hj.data.open_dataset({"x": np.zeros((100, 8, 8)), "y": np.arange(100) % 2})
+    >>> images = np.random.default_rng(0).random((100, 8, 8))
+    >>> dataset = hj.data.open_dataset({"x": images, "y": np.arange(100) % 2})
     >>> len(dataset.train), len(dataset.validation), len(dataset.test)
     (72, 8, 20)
     """
     whole = classes.with_names(read_source(source, options), options.class_names)
+    given_names = tuple(map(composed, options.class_names))
+    if given_names not in ((), whole.class_names) and not options.is_stored:
+        raise UserError(
+            f"--config.data.class_names is for a source with {len(given_names)} classes that have "
+            f"only numbers. {whole.name} has {some(map(repr, whole.class_names))}."
+        )
     opened = classes.without(whole, options.exclude_classes)
     tests_itself = options.test_source.removeprefix(affnist.PREFIX) in ("", opened.name)
     splits = _three_splits(opened, options, needs_test=tests_itself)
     if not tests_itself:
         splits[TEST] = _examples_to_score(options.test_source, opened.class_names, options)
-    elif options.test_source.startswith(affnist.PREFIX):
-        splits[TEST] = affnist.transformed(splits[TEST], options)
     splits[TEST] = _limited(splits[TEST], options.test_limit)
     classes.check_trainable(opened, splits, options)
     splits, shapes, scale = survey(splits, options, foreign="" if tests_itself else TEST)
@@ -79,7 +89,20 @@ def open_dataset(
     if check:
         check(preprocessing.shape, len(opened.class_names))
     given = given_statistics(whole, preprocessing.channels, options)
-    loaded = _load(splits, shapes, preprocessing, options)
+    _check_shapes(splits, shapes, preprocessing)
+    loaded = _as_splits(splits, shapes, preprocessing, options)
+    if ancestors is not None and (members := redrawn(loaded, ancestors, options)):
+        log.info(
+            "Drew the held-out images again, to keep out those that training uses or has used."
+        )
+        splits, shapes, identities = _regrouped(members, splits, shapes, loaded)
+        loaded = _as_splits(splits, shapes, preprocessing, options, identities)
+    if tests_itself and options.test_source.startswith(affnist.PREFIX):
+        originals = dataclasses.replace(splits[TEST], images=splits[TEST].images.stored)
+        transformed = affnist.transformed(originals, options)
+        loaded[TEST] = _load_to_score(transformed, preprocessing, options)
+    for split in loaded.values():
+        split.load()
     preprocessing = with_statistics(preprocessing, loaded[TRAIN], given, options.normalise)
     return Dataset(
         opened.class_names, loaded[TRAIN], loaded.get(VALIDATION), loaded[TEST], preprocessing
@@ -117,7 +140,10 @@ def open_undivided(
 
 def _load_to_score(examples: Examples, preprocessing: Preprocessing, options: Options) -> Split:
     splits, shapes, _ = survey({TEST: examples}, options, scale_of(preprocessing))
-    return _load(splits, shapes, preprocessing, options)[TEST]
+    _check_shapes(splits, shapes, preprocessing)
+    split = _as_splits(splits, shapes, preprocessing, options)[TEST]
+    split.load()
+    return split
 
 
 def _examples_to_score(
@@ -185,18 +211,41 @@ def _make_test(examples: Examples, name: str, options: Options) -> tuple[Example
     )
 
 
-def _load(
-    splits: dict[str, Examples],
-    shapes: dict[str, np.ndarray],
-    preprocessing: Preprocessing,
-    options: Options,
-) -> dict[str, Split]:
+def _regrouped(
+    members: _Arrays, splits: dict[str, Examples], shapes: _Arrays, loaded: dict[str, Split]
+) -> tuple[dict[str, Examples], _Arrays, _Arrays]:
+    """The examples, shapes and identities of the splits, with the `redrawn` ``members``."""
+    parts = [
+        (splits[role].rows, splits[role].labels, shapes[role], loaded[role].identities())
+        for role in members
+    ]
+    rows, labels, all_shapes, all_identities = map(np.concatenate, zip(*parts, strict=True))
+    splits, shapes, identities = dict(splits), dict(shapes), {}
+    for role, chosen in members.items():
+        chosen = chosen[np.argsort(rows[chosen])]
+        splits[role] = dataclasses.replace(splits[role], rows=rows[chosen], labels=labels[chosen])
+        shapes[role], identities[role] = all_shapes[chosen], all_identities[chosen]
+    return {role: kept for role, kept in splits.items() if len(kept)}, shapes, identities
+
+
+def _check_shapes(
+    splits: dict[str, Examples], shapes: _Arrays, preprocessing: Preprocessing
+) -> None:
     for split, examples in splits.items():
         distinct, first = np.unique(shapes[split], axis=0, return_index=True)
         for shape, row in zip(distinct.tolist(), examples.rows[first], strict=True):
             name = examples.description if len(distinct) == 1 else examples.images.name(row)
             require_fit(shape, preprocessing, name)
     report_resizing(np.concatenate(list(shapes.values())), preprocessing)
+
+
+def _as_splits(
+    splits: dict[str, Examples],
+    shapes: _Arrays,
+    preprocessing: Preprocessing,
+    options: Options,
+    identities: _Arrays | None = None,
+) -> dict[str, Split]:
     image_bytes = math.prod(preprocessing.shape) * np.dtype(preprocessing.dtype).itemsize
     to_decode = sum(len(e) for e in splits.values() if not _is_ready(e, preprocessing))
     is_large = options.stream is None and to_decode * image_bytes > _LARGE_BYTES
@@ -222,6 +271,7 @@ def _load(
             is_large=is_large,
             originals=originals.get(split),
             workers=options.workers,
+            identities=(identities or {}).get(split),
         )
         for split, examples in splits.items()
     }

@@ -39,6 +39,15 @@ class Images(abc.ABC):
     """What the user calls all of them, where that says more than the name of their split."""
     nbytes: int = 0
     """The memory that their pixels take, if they are held there."""
+    origin: "Images | None" = None
+    """The images that these were converted or generated from, row for row."""
+    is_generated: bool = False
+    """Whether they show something other than their origin does."""
+
+    @property
+    def stored(self) -> "Images":
+        """The images as their source has them."""
+        return self if self.origin is None else self.origin.stored
 
     @abc.abstractmethod
     def read(self, row: int) -> np.ndarray:
@@ -86,7 +95,7 @@ class _Converted(Images):
     """Images as bytes by these ``ranges``, or with None as floats."""
 
     def __init__(self, stored: Images, ranges: Mapping[str, Range] | None) -> None:
-        self._stored, self._ranges = stored, ranges
+        self._stored, self._ranges, self.origin = stored, ranges, stored
         self.shape, self.location, self.nbytes = stored.shape, stored.location, stored.nbytes
 
     def read(self, row: int) -> np.ndarray:
@@ -131,30 +140,40 @@ class ArrayImages(Images):
 
     def as_bytes(self, ranges: Mapping[str, Range]) -> "ArrayImages":
         array = as_bytes(self.array, ranges)
-        return self if array is self.array else ArrayImages(array, self.key, self.title)
+        return self if array is self.array else self._converted(array)
 
     def as_floats(self) -> "ArrayImages":
         if self.array.dtype == np.float32:
             return self
         report_rounding(self.array, self.title)
-        return ArrayImages(self.array.astype(np.float32), self.key, self.title)
+        return self._converted(self.array.astype(np.float32))
+
+    def _converted(self, array: np.ndarray) -> "ArrayImages":
+        converted = ArrayImages(array, self.key, self.title)
+        converted.origin, converted.nbytes = self, self.nbytes + array.nbytes
+        return converted
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Some ``rows`` of ``images``, with a label for each."""
+    """Some ``rows`` of ``images``, with a label for each.
+
+    ``is_published`` says that their source gives them as one of its splits.
+    """
 
     images: Images
     rows: np.ndarray
     labels: np.ndarray
     description: str
+    is_published: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, which: np.ndarray, description: str = "") -> "Examples":
+        rows, labels = self.rows[which], self.labels[which]
         description = description or self.description
-        return Examples(self.images, self.rows[which], self.labels[which], description)
+        return Examples(self.images, rows, labels, description, self.is_published)
 
     def relabel(self, new_labels: Iterable[int]) -> "Examples":
         """Gives class ``i`` the label ``new_labels[i]``, and drops it if that is negative."""
@@ -195,5 +214,5 @@ class Source:
         for split, (images, labels) in labelled.items():
             description = f"the {split} split of {name}" if len(labelled) > 1 else f"all of {name}"
             rows = np.flatnonzero(labels >= 0)
-            splits[split] = Examples(images, rows, labels[rows], description)
+            splits[split] = Examples(images, rows, labels[rows], description, len(labelled) > 1)
         return cls(name, class_names, naming, splits)

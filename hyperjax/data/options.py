@@ -12,6 +12,7 @@ from hyperjax.data.layout import LAYOUTS, is_series
 from hyperjax.errors import UserError
 
 MAX_SIDE = 8192
+INTERPOLATIONS = ("bilinear", "bicubic")
 _NOT_FOR_SERIES = (
     "image_size", "channels", "crop_fraction", "canvas", "flip", "rotation", "resized_crop",
     "squeeze", "erase",
@@ -50,6 +51,7 @@ class Options:
         image_size: One side, or height and width; empty for the commonest size.
         channels: 1 for grey, 3 for colour; 0 for what the training images have.
         crop_fraction: How much of the shorter side the centre crop keeps.
+        interpolation: ``bilinear`` or ``bicubic``; empty for bilinear, or that of ``init_from``.
         canvas: Centre the images on a black square of this side; 0 for none.
         normalise: Subtract ``mean`` and divide by ``std``. Otherwise pixels stay in [0, 1], and
             floats as they are.
@@ -116,6 +118,7 @@ class Options:
     erase: int = 0
     amounts: str = "uniform"
     test_limit: int = 0
+    interpolation: str = ""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(Options):
@@ -141,6 +144,11 @@ class Options:
         if used := [key for key in keys if getattr(self, key) != off[key]]:
             flags = " ".join(f"--config.data.{key}={shlex.quote(str(off[key]))}" for key in used)
             raise UserError(f"data.{' and data.'.join(used)} cannot apply to {data}. Set {flags}")
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether a run has begun with these, so that they cannot be mended."""
+        return isinstance(self, RunOptions)
 
     @property
     def is_format_1(self) -> bool:
@@ -212,6 +220,7 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "channels": (lambda x: x in (0, 1, 3), "1 (grey), 3 (colour) or 0 (as the images are)"),
     "crop_fraction": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "interpolation": (lambda x: x in ("", *INTERPOLATIONS), " or ".join(INTERPOLATIONS)),
     "canvas": (lambda x: x <= MAX_SIDE, f"a side from 0 to {MAX_SIDE}"),
     "std": (lambda x: all(s > 0 for s in x), "one positive number, or one for each channel"),
     "pad_crop": (lambda x: x <= MAX_SIDE, f"a number of pixels from 0 to {MAX_SIDE}"),

@@ -38,6 +38,7 @@ class Preprocessing:
         layout: The training data's ``data.layout``.
         dtype: "uint8" for pixels, or "float32" for values as they are.
         value_ranges: For such values, each channel's lowest and highest in training.
+        interpolation: How an image is resized: "bilinear" or "bicubic".
 
     >>> preprocessing = hj.data.Preprocessing(28, 28, 1, mean=(0.5,), std=(0.25,))
     >>> preprocessing.shape, preprocessing.normalise(jnp.ones((1,))).tolist()
@@ -56,6 +57,7 @@ class Preprocessing:
     layout: str = ""
     dtype: str = "uint8"
     value_ranges: tuple[tuple[float, float], ...] = ()
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "content_size"):  # JSON brings tuples back as lists.
@@ -74,6 +76,10 @@ class Preprocessing:
         if self.is_series:
             return self.width, self.channels
         return self.height, self.width, self.channels
+
+    def unnormalised(self) -> "Preprocessing":
+        """Without what was measured on the training split, which changes no example of a split."""
+        return dataclasses.replace(self, mean=(0.0,), std=(1.0,), value_ranges=())
 
     def as_values(self, examples: Array) -> Array:
         """A split's examples in float32: bytes as pixels in [0, 1], and floats as they are."""
@@ -123,7 +129,7 @@ def fit(
         box = _centre_box(shape, width / height, preprocessing.crop_fraction)
     else:
         box = _random_box(shape, width / height, random)
-    image = _resized(image, box, height, width)
+    image = _resized(image, box, height, width, preprocessing.interpolation)
     if not preprocessing.content_size:
         return image
     canvas = np.zeros(preprocessing.shape, image.dtype)
@@ -197,11 +203,13 @@ def _random_box(shape: tuple[int, ...], aspect: float, random: np.random.Generat
     return _centre_box(shape, aspect, 1)
 
 
-def _resized(image: Pixels, box: Box, height: int, width: int) -> np.ndarray:
+def _resized(image: Pixels, box: Box, height: int, width: int, interpolation: str) -> np.ndarray:
     from PIL import Image
 
+    method = Image.Resampling[interpolation.upper()]
+
     def resize(picture: Image.Image) -> np.ndarray:
-        return np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR, box))
+        return np.asarray(picture.resize((width, height), method, box))
 
     if not isinstance(image, np.ndarray):
         return resize(image)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,8 +12,10 @@ from hyperjax.data.cache import cached
 from hyperjax.data.examples import ArrayImages, Examples, digest
 from hyperjax.data.originals import Originals
 from hyperjax.data.parallel import Job, Workers
-from hyperjax.data.preprocessing import Preprocessing, fit, leaves_unchanged
+from hyperjax.data.pixels import as_bytes, extent_of
+from hyperjax.data.preprocessing import Preprocessing, fit, leaves_unchanged, scale_of
 from hyperjax.data.sampling import Purpose, generator
+from hyperjax.errors import UserError
 
 _SAMPLE = 2000
 
@@ -35,6 +38,21 @@ class _Reader:
     def identity(self, index: int) -> int:
         return _identity(self.pixels(index))
 
+    def identity_of_stored(self, index: int) -> int:
+        """`identity`, for images that are not yet on the preprocessing's scale."""
+        images, row = self.examples.images, self.examples.rows[index]
+        image, name, scale = images.read(row), images.name(row), scale_of(self.preprocessing)
+        try:
+            if scale.keeps_values:
+                image = image.astype(np.float32)
+            else:
+                extent = extent_of(image, name)
+                chosen = scale.range_for(extent, name, bool(images.location))
+                image = as_bytes(image, {extent.kind: chosen})
+            return _identity(fit(image, self.preprocessing, name))
+        except UserError:  # No model with this preprocessing can have been given it.
+            return 0
+
 
 class Split:
     """Labelled examples of one shape. `open_dataset` and `open_evaluation` make these.
@@ -42,6 +60,7 @@ class Split:
     Attributes:
         labels: int32 positions in the class names.
         description: Where the examples come from, in words.
+        is_published: Whether the source gives its own splits.
 
     >>> test = hj.data.open_dataset("sample").test
     >>> len(test), test.name(12)
@@ -59,18 +78,21 @@ class Split:
         is_large: bool,
         originals: Originals | None,
         workers: int,
+        identities: np.ndarray | None = None,
     ) -> None:
         self._examples, self._preprocessing = examples, preprocessing
         self._originals, self._workers = originals, workers
         self.labels: np.ndarray = examples.labels.astype(np.int32)
         self.description: str = examples.description
+        self.is_published: bool = examples.is_published
         # A random crop is cut from the original image, so it cannot be made ahead.
         self._is_stream = stream or originals is not None
         # Whether a large split is in memory depends on the machine, so no result may depend on it.
         self._is_large = is_large or self._is_stream
-        self._identities: np.ndarray | None = None
+        self._identities = identities
+        self._other_identities: dict[Preprocessing, np.ndarray] = {}
         self._decoders = self._new_decoders()
-        self._images = None if self._is_large else self._load()
+        self._images: np.ndarray | None = None
 
     @property
     def images(self) -> np.ndarray | None:
@@ -78,6 +100,11 @@ class Split:
         if self._images is None and not self._is_stream:  # Scoring a run needs only one split.
             self._images = self._load()
         return self._images
+
+    def load(self) -> None:
+        """Decodes the examples now, unless they are many."""
+        if self._images is None and not self._is_large:
+            self._images = self._load()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -103,22 +130,41 @@ class Split:
 
     def sample(self) -> Iterable[np.ndarray]:
         """Batches to measure statistics on: all the images, or of a large split an even spread."""
-        if self._is_large or self._images is None:
+        if self._is_large or self.images is None:
             spread = np.linspace(0, len(self) - 1, min(len(self), _SAMPLE))
             return self._new_decoders().batches(spread.round().astype(int)[:, None])
-        return np.array_split(self._images, self._images.size // 2**22 + 1)
+        return np.array_split(self.images, self.images.size // 2**22 + 1)
 
     def fingerprint(self) -> str:
         """A digest of the labels and pixels, or for a large split of the files' names and sizes."""
-        if self._is_large or self._images is None:
+        if self._is_large or self.images is None:
             return digest([self.labels, self._examples.images.fingerprint(self._examples.rows)])
-        return digest([self.labels, self._images.shape, self._images])
+        return digest([self.labels, self.images.shape, self.images])
 
     def identities(self) -> np.ndarray:
         """A uint64 digest of each image as it is scored, whatever its name, place or format."""
         if self._identities is None:
             self._identities = self._identify()
         return self._identities
+
+    def identities_for(self, preprocessing: Preprocessing) -> np.ndarray:
+        """`identities` as another model would have them. A generated image has its original's."""
+        wanted, images, rows = (
+            preprocessing.unnormalised(),
+            self._examples.images,
+            self._examples.rows,
+        )
+        if wanted == self._preprocessing.unnormalised() and not images.is_generated:
+            return self.identities()
+        if wanted not in self._other_identities:
+            stored = images.stored
+            reader = _Reader(dataclasses.replace(self._examples, images=stored), wanted, None)
+            found = functools.partial(self._gather_identities, reader.identity_of_stored)
+            subject = ["identities", stored.location, rows, wanted]
+            self._other_identities[wanted] = (
+                cached(subject, [stored.version(rows)], found) if stored.location else found()
+            )
+        return self._other_identities[wanted]
 
     def take(self, which: np.ndarray, description: str) -> "Split":
         """The examples that the mask ``which`` chooses."""
@@ -129,6 +175,7 @@ class Split:
             part._decoders = part._new_decoders()
             part._images = None if self._images is None else self._images[which]
             part._identities = None if self._identities is None else self._identities[which]
+            part._other_identities = {key: x[which] for key, x in self._other_identities.items()}
         return part
 
     def is_drawn_with(self, other: "Split") -> bool:
@@ -136,12 +183,16 @@ class Split:
         return self._examples.images is other._examples.images
 
     def _identify(self) -> np.ndarray:
-        if self.images is not None:
+        def compute() -> np.ndarray:
+            if self.images is None:
+                return self._gather_identities(self._reader().identity)
             return np.fromiter(map(_identity, self.images), np.uint64, len(self))
 
-        job = Job(self._reader().identity, (), np.uint64, self._examples.images.nbytes)
-        workers = Workers(job, self._workers)
-        return self._cached("identities", lambda: workers.gather(len(self), "Identifying images"))
+        return self._cached("identities", compute) if self._images is None else compute()
+
+    def _gather_identities(self, identity: Callable[[int], int]) -> np.ndarray:
+        job = Job(identity, (), np.uint64, self._examples.images.nbytes)
+        return Workers(job, self._workers).gather(len(self), "Identifying images")
 
     def _reader(self, originals: Originals | None = None) -> _Reader:
         return _Reader(self._examples, self._preprocessing, originals)
@@ -164,7 +215,12 @@ class Split:
         images, rows, geometry = self._examples.images, self._examples.rows, self._preprocessing
         if not images.location:
             return compute()
-        sizing = geometry.shape, geometry.crop_fraction, geometry.content_size
+        sizing = (
+            geometry.shape,
+            geometry.crop_fraction,
+            geometry.content_size,
+            geometry.interpolation,
+        )
         subject = [kind, images.location, self.description, sizing]
         return cached(subject, [images.version(rows)], compute)
 

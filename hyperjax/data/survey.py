@@ -121,6 +121,7 @@ def choose_geometry(shapes: np.ndarray, scale: Scale, options: Options) -> Prepr
         clips=scale.is_given,
         layout=options.layout,
         dtype=options.dtype,
+        interpolation=options.interpolation or "bilinear",
     )
 
 

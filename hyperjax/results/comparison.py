@@ -14,6 +14,7 @@ from hyperjax.errors import UserError
 from hyperjax.models.own import short_name
 from hyperjax.results import papers, timing
 from hyperjax.results.grid import Trial, Variant, as_flag
+from hyperjax.training.export_paths import MACHINE_KEYS, MODEL_KEYS, PATH_KEYS
 from hyperjax.training.settings import Settings, resolve
 
 log = logging.getLogger("hyperjax")
@@ -22,8 +23,7 @@ Comparison = dict[str, Any]
 Table = tuple[list[str], list[list[str]], int]
 # Columns that a table has only when they are asked for, by these names.
 EXTRAS = {"best": "Best %", "training": "Training %"}
-_PATH_KEYS = ("data.source", "data.test_source", "data.statistics_of", "init_from", "model.name")
-_MACHINE_KEYS = ("data.tfds_dir", "data.tfds_mirror")
+_NO_TEST = {"test_accuracy": None, "whole_test_accuracy": None}
 
 
 def collect(
@@ -70,8 +70,7 @@ def _whole(config: str, fixed: Mapping[str, Any], variants: list[dict[str, Any]]
 def without_test(comparison: Comparison) -> Comparison:
     """Leaves out every test figure, the papers' too."""
     variants = [
-        variant
-        | {"paper": None, "runs": [run | {"test_accuracy": None} for run in variant["runs"]]}
+        variant | {"paper": None, "runs": [run | _NO_TEST for run in variant["runs"]]}
         for variant in comparison["variants"]
     ]
     return comparison | {"variants": variants}
@@ -125,6 +124,7 @@ def _figures(variant: dict[str, Any]) -> dict[str, str]:
         "Seeds": "-" if is_only_timed else str(len(runs)),
         "Test %": _spread(tests),
         "Best %": _spread([max(tests, default=None)]),
+        "Whole split %": _spread([run.get("whole_test_accuracy") for run in runs]),
         "Paper %": f"{100 * paper['accuracy']:.2f}" if paper else "-",
         "Validation %": _spread([run["validation_accuracy"] for run in runs]),
         "Training %": _spread([run.get("training_accuracy") for run in runs]),
@@ -216,14 +216,15 @@ def _run(trial: Trial, result: dict[str, Any]) -> dict[str, Any]:
         "validation_accuracy": epochs.get(result["step"], {}).get("validation_accuracy"),
         "training_accuracy": epochs.get(result["step"], {}).get("train_accuracy"),
         "test_accuracy": result["accuracy"],
+        "whole_test_accuracy": result.get("whole_split", {}).get("accuracy"),
         "images_per_second": round(result["images_per_second"], 1),
     }
 
 
 def _portable(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Overrides with only the last name of each absolute path."""
-    kept = {key: value for key, value in overrides.items() if key not in _MACHINE_KEYS}
-    for key in kept.keys() & _PATH_KEYS:
+    kept = {key: value for key, value in overrides.items() if key not in MACHINE_KEYS}
+    for key in kept.keys() & {*PATH_KEYS, *MODEL_KEYS}:
         prefix = "affine:" if kept[key].startswith("affine:") else ""
         if (path := Path(kept[key].removeprefix(prefix))).is_absolute():
             kept[key] = prefix + path.name

@@ -12,11 +12,10 @@ from typing import Any
 
 from hyperjax import data
 from hyperjax.errors import UserError
-from hyperjax.training import changes, transfer
+from hyperjax.training import changes, model_fields, opening, same_training, transfer
 from hyperjax.training.building import named_class
 from hyperjax.training.optimisation import OwnOptax
 from hyperjax.training.preflight import require_trainable
-from hyperjax.training.resuming import require_same_data
 from hyperjax.training.run import train
 from hyperjax.training.settings import Settings, resolve, with_absolute_sources
 from hyperjax.training.workdir import WorkFolder
@@ -36,8 +35,11 @@ class Trial:
     def is_finished(self) -> bool:
         return self.folder.read_result() is not None
 
+    def is_begun(self) -> bool:
+        return self.folder.has_run() and self.folder.has_progress()
+
     def data_options(self) -> data.Options:
-        if self.folder.has_run() and self.folder.has_progress():
+        if self.is_begun():
             return self.folder.read_run().data_options(self.settings)
         return data.Options(**self.settings["data"] | transfer.inherited_options(self.settings))
 
@@ -88,7 +90,7 @@ def combinations(
         overrides = dict(zip(varied, values, strict=True))
         settings = _resolve(config, fixed, overrides)
         for other, its_settings in found:
-            if not changes.differences(its_settings, settings):
+            if not changes.differences(_with_defaults(its_settings), _with_defaults(settings)):
                 raise UserError(
                     f"--vary gives the same run twice: {label(other)} and {label(overrides)}. "
                     "Leave one out."
@@ -101,7 +103,9 @@ def check_data(variants: Sequence[Variant], needs_validation: bool) -> None:
     """Opens the data of every unfinished variant, so that none fails hours into the grid."""
     by_data: dict[data.Options, list[Trial]] = {}
     for trial in itertools.chain.from_iterable(variant.trials for variant in variants):
-        if trial.data_has_moved or not trial.is_finished():
+        if trial.is_begun():
+            _require_same_training(trial)
+        if not trial.is_finished():
             by_data.setdefault(trial.data_options(), []).append(trial)
     for options, trials in by_data.items():
         check = functools.partial(_check_models, trials)
@@ -111,15 +115,27 @@ def check_data(variants: Sequence[Variant], needs_validation: bool) -> None:
                 "--validation-only needs a validation split. "
                 "Raise --config.data.validation_fraction."
             )
-        for trial in trials:
-            if trial.data_has_moved:
-                require_same_data(trial.folder, trial.settings, dataset)
+
+
+def _require_same_training(trial: Trial) -> None:
+    """A table must not mix runs from before an edit with runs from after it."""
+    folder, kind = trial.folder, named_class(trial.settings)
+    run = folder.read_run()
+    same_training.require_same(folder, run, kind, OwnOptax())
+    if trial.data_has_moved or same_training.lacks_probe(folder, kind):
+        settings = model_fields.as_begun(trial.settings, kind, run.config, ())
+        opening.begun_run(folder, run, settings, None, kind, OwnOptax())
+
+
+def _with_defaults(settings: Settings) -> Settings:
+    return model_fields.with_defaults(settings, named_class(settings))
 
 
 def _check_models(trials: Sequence[Trial], shape: tuple[int, ...], num_classes: int) -> None:
     for _, same in itertools.groupby(trials, lambda trial: trial.settings | {"seed": 0}):
-        settings = next(same).settings
-        require_trainable(settings, shape, num_classes, named_class(settings), OwnOptax())
+        trial = next(same)
+        kind = named_class(trial.settings)
+        require_trainable(trial.settings, shape, num_classes, kind, OwnOptax(), trial.is_begun())
 
 
 def train_all(variants: Sequence[Variant]) -> list[Trial]:
@@ -180,12 +196,19 @@ def _begun_trials(workdir: Path) -> list[Trial]:
 
 
 def _place(settings: Settings, path: Path, begun: Sequence[Trial]) -> Trial:
+    kind = named_class(settings)
+
+    def differences(trial: Trial) -> dict[str, tuple[Any, Any]]:
+        # An edited default is one, since the seeds that are still to come would have the new value.
+        now = model_fields.as_begun(settings, kind, trial.settings, defaulted=())
+        return changes.differences(trial.settings, now)
+
     for trial in begun:
-        if not changes.differences(trial.settings, settings):
+        if not differences(trial):
             return Trial(settings, trial.folder)
     for trial in begun:
         if trial.folder.path == path:
-            changed = changes.differences(trial.settings, settings)
+            changed = differences(trial)
             if changes.is_move(changed):
                 return Trial(settings, trial.folder, data_has_moved=True)
             raise UserError(

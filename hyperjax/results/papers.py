@@ -171,7 +171,7 @@ def _network(model: nn.Module) -> nn.Module:
 
 
 def _is_data_set(known: _DataSet, run: Run, result: dict[str, Any], config_source: str) -> bool:
-    options = run.config["data"]
+    options, result = run.config["data"], result.get("whole_split", result)
     is_named = options["source"] == "sample" or options["source"].startswith("tfds:")
     class_sizes = {found["examples"] for found in result["classes"].values()}
     is_same_test = result["examples"] == known.test_examples

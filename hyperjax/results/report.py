@@ -1,7 +1,6 @@
 """One self-contained HTML page about some runs. ``templates/`` lays it out."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ from hyperjax.results import mistakes, pictures, redaction
 from hyperjax.results.grid import as_flag, run_folders
 from hyperjax.training.checkpoints import Checkpoints, best_epoch
 from hyperjax.training.evaluation import Evaluation
-from hyperjax.training.held_out import HeldOut, OpenDataset
 from hyperjax.training.pictures import sheets
 from hyperjax.training.trained import TrainedModel, load
 from hyperjax.training.workdir import Run, WorkFolder
@@ -57,7 +55,6 @@ def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
 def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str] = ()) -> str:
     """``models`` names the user's own, for the runs that have one."""
     kinds = [_model_class(folder.read_run(), models) for folder in folders]
-    open_data = functools.lru_cache(1)(data.open_dataset)  # A grid's runs mostly share their data.
     configs = [flatten_dict(folder.read_run().config, sep=".") for folder in folders]
     keys = dict.fromkeys(key for config in configs for key in config)
     configs = [keys | config for config in configs]  # A user's model has keys of its own.
@@ -68,7 +65,7 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
             "colour": pictures.colour(index),
             "config": {key: as_flag(x) for key, x in redaction.config(configs[index]).items()},
         }
-        | _describe(folder, kinds[index], scoring, open_data)
+        | _describe(folder, kinds[index], scoring)
         for index, folder in enumerate(folders)
     ]
     histories = [run["history"] for run in runs]
@@ -107,9 +104,7 @@ def _model_class(run: Run, models: Sequence[str]) -> own.ModelClass | None:
     return run.model_class(max(models, key=likeness, default=None))
 
 
-def _describe(
-    folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring, open_data: OpenDataset
-) -> dict[str, Any]:
+def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring) -> dict[str, Any]:
     """All that can be said of a run, and a note of why if that is not everything."""
     run, history, result = folder.read_run(), folder.read_history(), folder.read_result()
     sources = [scoring.source or "", *(run.config["data"][k] for k in ("source", "test_source"))]
@@ -121,7 +116,8 @@ def _describe(
         "speed": np.median([e["images_per_second"] for e in history]) if history else None,
     }
     if not Checkpoints(folder.checkpoints).steps():
-        return facts | {"note": "This run has no checkpoint yet."}
+        lack = "'s checkpoints are gone" if folder.has_progress() else " has no checkpoint yet"
+        return facts | {"note": f"This run{lack}."}
     trained = load(folder.path, model=kind)
     params = trained.variables["params"]
     facts |= {
@@ -134,13 +130,14 @@ def _describe(
         },
     }
     log.info("Scoring %s.", folder.path)
-    held_out = HeldOut(run, folder.read_roster(), open_data)
     if scoring.source is not None:
-        scored = trained.evaluate(held_out.other(scoring.source, scoring.include_seen))
+        scored = trained.evaluate(scoring.source, include_seen=scoring.include_seen)
     else:
         try:
-            on_test = result is not None and not scoring.validation_only
-            scored = trained.evaluate(held_out.own("test" if on_test else "validation"))
+            if result is not None and not scoring.validation_only:
+                scored = trained.evaluate(include_seen=scoring.include_seen)
+            else:
+                scored = trained.evaluate_validation()
         except UserError as error:  # The curves are worth having without the data.
             log.warning("%s is shown without pictures. %s", folder.path, error)
             # The error stays off the page, since it may name any file.

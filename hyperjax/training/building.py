@@ -1,7 +1,6 @@
 """From a run's settings to its model, and whether that model can be trained."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ from hyperjax.errors import UserError, located
 from hyperjax.models import classifier, own
 from hyperjax.models.phm_copy import phm_copy
 
-log = logging.getLogger("hyperjax")
 Shape = tuple[int, ...]
 
 
@@ -115,10 +113,9 @@ def require_contract(
         raise UserError(f"{name}'s pictures become files, so name them as Python's variables are.")
     read = (value for equation in program.eqns for value in equation.invars)
     if has_soft_targets and not any(value is program.jaxpr.invars[0] for value in read):
-        log.warning(
-            "%s.losses does not read batch.targets. So label smoothing does nothing, and a mixed "
-            "example counts only as the class that has the larger share.",
-            name,
+        raise UserError(
+            f"{name}.losses does not read batch.targets, which label smoothing, mixup and CutMix "
+            "need.\nUse them in place of batch.labels, or set those keys to 0."
         )
 
 

@@ -25,11 +25,15 @@ History = list[dict[str, Any]]
 
 
 class Checkpoint(NamedTuple):
-    """A `State` as nested dicts of NumPy arrays, and the metrics of the epochs before it."""
+    """A `State` as nested dicts of NumPy arrays, and the metrics of the epochs before it.
+
+    ``probe`` is what a user's own model computes with these variables.
+    """
 
     step: int
     arrays: dict[str, Any]
     history: History
+    probe: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, state: State, history: History) -> "Checkpoint":
@@ -128,7 +132,7 @@ class Checkpoints:
             partial.mkdir(parents=True)
             checksum = stored_arrays.save(partial / "state", checkpoint.arrays)
             progress = {"checksum": checksum, "history": checkpoint.history}
-            write_json(partial / "progress.json", progress)
+            write_json(partial / "progress.json", progress | {"probe": checkpoint.probe})
             _read(partial)
             partial.rename(self.folder / name)
         except (OSError, ValueError, DamageError) as error:  # TensorStore's are ValueErrors.
@@ -173,10 +177,16 @@ class Checkpoints:
 
     def history(self) -> History:
         """That of the newest checkpoint whose history can be read."""
+        return self._newest_progress().get("history", [])
+
+    def has_probe(self) -> bool:
+        return bool(self._newest_progress().get("probe"))
+
+    def _newest_progress(self) -> dict[str, Any]:
         for step in reversed(self.steps()):
             with contextlib.suppress(OSError, ValueError, DamageError):
-                return _progress(self.folder / str(step))["history"]
-        return []
+                return _progress(self.folder / str(step))
+        return {}
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that a resumed run would otherwise have to overwrite."""
@@ -218,9 +228,10 @@ def is_epoch(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("step"), int)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], History]:
+def _read(path: Path) -> tuple[dict[str, Any], History, dict[str, Any] | None]:
     progress = _progress(path)
-    return stored_arrays.restore(path / "state", progress["checksum"]), progress["history"]
+    arrays = stored_arrays.restore(path / "state", progress["checksum"])
+    return arrays, progress["history"], progress.get("probe")
 
 
 def _progress(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ class Evaluation:
         class_names: The model's classes.
         scores: ``(examples, classes)``: probabilities, or the lengths of class capsules.
         losses: ``(examples,)``.
+        whole: Where images that the model has seen were left out of a published or a run's own test
+            split, the evaluation of all of that split. It is the one to set beside a paper's.
 
     >>> arrays = {"x": np.zeros((3, 12, 12), np.uint8), "y": ["dark", "dark", "light"]}
     >>> hj.load(stored_run).evaluate(arrays).confusion.tolist()
@@ -36,6 +39,7 @@ class Evaluation:
     class_names: tuple[str, ...]
     scores: np.ndarray = dataclasses.field(repr=False)
     losses: np.ndarray = dataclasses.field(repr=False)
+    whole: "Evaluation | None" = None
 
     @property
     def predictions(self) -> np.ndarray:
@@ -50,9 +54,9 @@ class Evaluation:
     @property
     def recalls(self) -> np.ndarray:
         """The share of each class's examples that were found; NaN for a class that has none."""
-        confusion = self.confusion
+        correct, totals = self._counts()
         with np.errstate(invalid="ignore"):
-            return confusion.diagonal() / confusion.sum(1)
+            return correct / totals
 
     @property
     def balanced_accuracy(self) -> float:
@@ -62,8 +66,13 @@ class Evaluation:
     @property
     def top5_accuracy(self) -> float:
         """The share whose true class is among the best five."""
-        best = np.argsort(-self.scores, -1, kind="stable")[:, :5]
-        return float(np.mean((best == self.split.labels[:, None]).any(-1)))
+        rows = map(np.nan_to_num, self.scores)
+        ranks = [
+            np.count_nonzero(scores[:label] >= scores[label])  # Of equals, the first wins.
+            + np.count_nonzero(scores[label:] > scores[label])
+            for scores, label in zip(rows, self.split.labels, strict=True)
+        ]
+        return float(np.mean(np.less(ranks, 5)))
 
     @property
     def loss(self) -> float:
@@ -78,32 +87,39 @@ class Evaluation:
         return counts
 
     def caution(self) -> str:
-        """A warning if always naming the commonest class is as accurate, or else empty."""
-        counts = self.confusion.sum(1)
-        if np.count_nonzero(counts) < 2 or self.confusion.trace() > counts.max():
+        """A warning if always naming the commonest class is about as accurate, or else empty."""
+        correct, totals = self._counts()
+        classes, lead = np.count_nonzero(totals), correct.sum() - totals.max()
+        if classes < 2:
+            return ""
+        luck = 2 * math.sqrt(totals.max() * (1 - totals.max() / totals.sum()))
+        if lead > 0 and (lead > luck or self.balanced_accuracy > 1.25 / classes):
             return ""
         return (
-            f"An accuracy of {self.accuracy:.2%} is no better than always naming the commonest "
-            f"class, {self.class_names[counts.argmax()]!r}. Balanced accuracy is "
-            f"{self.balanced_accuracy:.2%}, where that gets {1 / np.count_nonzero(counts):.2%}."
+            f"An accuracy of {self.accuracy:.2%} is {'hardly' if lead > 0 else 'no'} better than "
+            f"always naming the commonest class, {self.class_names[totals.argmax()]!r}. Balanced "
+            f"accuracy is {self.balanced_accuracy:.2%}, where that gets {1 / classes:.2%}."
         )
 
     def summary(self) -> dict[str, Any]:
-        """The figures as JSON values. A class with no examples has the accuracy None."""
-        confusion = self.confusion
-        counts = zip(confusion.diagonal().tolist(), confusion.sum(1).tolist(), strict=True)
+        """The figures as JSON values. One that is over no examples is None."""
+        counts = zip(self.class_names, *(x.tolist() for x in self._counts()), strict=True)
+        means = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
         return {
             "data": self.split.description,
             "examples": len(self.split),
-            "accuracy": self.accuracy,
-            "balanced_accuracy": self.balanced_accuracy,
-            "top5_accuracy": self.top5_accuracy,
-            "loss": self.loss,
+            **{name: getattr(self, name) if len(self.split) else None for name in means},
             "classes": {
                 name: {"examples": total, "accuracy": correct / total if total else None}
-                for name, (correct, total) in zip(self.class_names, counts, strict=True)
+                for name, correct, total in counts
             },
-        }
+        } | ({"whole_split": self.whole.summary()} if self.whole else {})
+
+    def _counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each class, the examples that were found, and all."""
+        labels, classes = self.split.labels, len(self.class_names)
+        found = labels[self.predictions == labels]
+        return np.bincount(found, minlength=classes), np.bincount(labels, minlength=classes)
 
 
 def evaluate(

@@ -1,45 +1,109 @@
 """Opens data to score a run on, so that what it trained on never passes for held out."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from hyperjax import data
 from hyperjax.data import affnist
 from hyperjax.data.dataset import open_undivided
-from hyperjax.data.sources import SourceLike, tfds
+from hyperjax.data.examples import TEST, VALIDATION
+from hyperjax.data.files import user_path
+from hyperjax.data.seen import is_seen
+from hyperjax.data.sources import SourceLike
 from hyperjax.errors import UserError
-from hyperjax.training.roster import Role, Roster, entries, noting_seen, with_caveat
+from hyperjax.training import ancestry
+from hyperjax.training.lineage import Lineage
+from hyperjax.training.roster import Roster, entries
 from hyperjax.training.workdir import Run
 
 log = logging.getLogger("hyperjax")
-OpenDataset = Callable[..., data.Dataset]
 _REMEDY = "Name the data to score with --data."
-_UNCHECKED = "the run does not record whether it trained on these images"
+INCLUDE_SEEN = "To score them all the same, add --include-seen, or include_seen=True in Python."
+
+
+class Selection(NamedTuple):
+    """A split, and which of its images the model or an ancestor has ``seen``.
+
+    ``is_benchmark`` says that others quote a figure for the whole split. ``is_certain`` is false
+    where some run does not record its images.
+    """
+
+    split: data.Split
+    seen: np.ndarray
+    is_benchmark: bool
+    is_certain: bool
+
+    @classmethod
+    def of(cls, split: data.Split, lineage: Lineage, role: str, is_benchmark: bool) -> "Selection":
+        return cls(split, is_seen(split, lineage.seen, role), is_benchmark, not lineage.unrecorded)
+
+    def unseen(self) -> data.Split:
+        note = f", less {self.seen.sum():,} images that were used in training"
+        return self._described(~self.seen, note)
+
+    def whole(self) -> data.Split:
+        count = "all" if self.seen.all() else f"{self.seen.sum():,}"
+        note = f"; {count} of these images were used in training"
+        return self._described(np.ones_like(self.seen), note)
+
+    def _described(self, which: np.ndarray, note: str) -> data.Split:
+        description = self.split.description + (note if self.seen.any() else "")
+        if not self.is_certain:
+            description += "; a run does not record whether it trained on these images"
+        return self.split.take(which, description)
 
 
 class HeldOut:
-    """A run without a ``roster`` knows its training split only by a fingerprint of the whole."""
+    """A run of an earlier format may lack its ``roster`` or its ``lineage``."""
 
-    def __init__(
-        self, run: Run, roster: Roster | None, open_dataset: OpenDataset = data.open_dataset
-    ) -> None:
-        self._run, self._roster, self._open_dataset = run, roster, open_dataset
+    def __init__(self, run: Run, roster: Roster | None, lineage: Lineage | None) -> None:
+        self._run, self._roster, self._lineage = run, roster, lineage
         self._options = run.data_options()
 
-    def own(self, role: Role) -> data.Split:
+    def lineage(self, source: SourceLike | None = None) -> Lineage:
+        """``source`` may be what the run trained on."""
+        found = self._lineage or ancestry.of_run(self._run, self._roster, source)
+        if not found.unrecorded:
+            self._lineage = found
+        return found
+
+    def own(self, role: str) -> Selection:
         """The run's own split. Where the data has changed, what is still held out of it."""
-        run, options = self._run, self._options
+        run, source = self._run, self._options.source
         if run.source_is_arrays:
             raise UserError(f"This model was trained on arrays. {_REMEDY}")
+        lineage = self.lineage(source)
         try:
-            dataset = self._open_dataset(options.source, options)
+            dataset = run.open_dataset(source, lineage)
         except UserError as error:
             raise UserError(f"{str(error).splitlines()[0]}\n{_REMEDY}") from None
-        split = dataset.test if role == "test" else dataset.validation
+        return Selection.of(self._found_again(dataset, role), lineage, role, role == TEST)
+
+    def other(self, source: SourceLike | data.Split, include_seen: bool) -> Selection:
+        """A split, or `open_evaluation` of a source."""
+        if isinstance(source, data.Split):
+            return Selection.of(source, self.lineage(), TEST, source.is_published)
+        run, name = self._run, None
+        split = data.open_evaluation(source, run.class_names, run.preprocessing, self._options)
+        if not isinstance(source, Mapping):
+            source = name = os.fspath(source).removeprefix(affnist.PREFIX)
+            name = str(user_path(name).resolve()) if user_path(name).exists() else name
+        lineage = self.lineage(source)
+        if lineage.may_hide_seen(name) and not (split.is_published or include_seen):
+            raise UserError(
+                f"The images of {source} have changed since training, and the run does not record "
+                f"which ones it trained on. Put them back, or name other data.\n{INCLUDE_SEEN}"
+            )
+        return Selection.of(split, lineage, TEST, split.is_published)
+
+    def _found_again(self, dataset: data.Dataset, role: str) -> data.Split:
+        run, options = self._run, self._options
+        split = dataset.validation if role == VALIDATION else dataset.test
         if split is None:
             raise UserError(f"The run has no validation split. {_REMEDY}")
         changed = UserError(
@@ -49,19 +113,18 @@ class HeldOut:
         if dataset.class_names != run.class_names:
             raise changed
 
-        roster = self._roster or self._rebuilt_roster(dataset)
+        roster = self._roster or ancestry.rebuilt_roster(run, dataset)
         if roster and np.array_equal(entries(split), getattr(roster, role)):
-            return noting_seen(split, roster.seen(role, split))
-        if role == "test" and options.test_source.startswith(affnist.PREFIX):
-            raise changed  # A transformed image does not show which it was made from.
+            return split
+        if role == TEST and options.test_source.startswith(affnist.PREFIX):
+            raise changed  # The roster has the transformed images, which depend on their rows.
         if not split.is_drawn_with(dataset.train):
             measured = {k: getattr(run.preprocessing, k) for k in ("mean", "std", "value_ranges")}
             if run.preprocessing != dataclasses.replace(dataset.preprocessing, **measured):
                 raise changed
-            if roster is None:
-                return with_caveat(split, _UNCHECKED)
-            log.warning("The images of %s have changed since training.", split.description)
-            return _without_seen(split, split, roster, role)
+            if roster:
+                log.warning("The images of %s have changed since training.", split.description)
+            return split
         if roster is None:
             raise changed
 
@@ -73,50 +136,4 @@ class HeldOut:
             "%s has changed since training. It still has %d of the run's %d %s images.",
             *(options.source, members.sum(), count, role),
         )
-        split = whole.take(members, split.description)
-        return noting_seen(split, roster.seen(role, split))
-
-    def other(self, source: SourceLike, include_seen: bool) -> data.Split:
-        """`open_evaluation`, with the images that the run has seen counted or left out."""
-        run = self._run
-        split = originals = data.open_evaluation(
-            source, run.class_names, run.preprocessing, self._options
-        )
-        if isinstance(source, str) and source.startswith(affnist.PREFIX):
-            source = source.removeprefix(affnist.PREFIX)
-            originals = data.open_evaluation(
-                source, run.class_names, run.preprocessing, self._options
-            )
-        roster = self._roster = self._roster or self._search_for_roster(source)
-        if roster is None:
-            return with_caveat(split, _UNCHECKED)
-        if include_seen:
-            return noting_seen(split, roster.seen("test", originals))
-        return _without_seen(split, originals, roster, "test")
-
-    def _rebuilt_roster(self, dataset: data.Dataset) -> Roster | None:
-        is_same = dataset.train.fingerprint() == self._run.data_fingerprint
-        return Roster.of(dataset) if is_same else None
-
-    def _search_for_roster(self, source: SourceLike) -> Roster | None:
-        """The training data may be ``source``, or where it was. Nothing is downloaded for this."""
-        own = self._options.source
-        is_at_hand = not (self._run.source_is_arrays or own.startswith(tfds.PREFIX))
-        for candidate in [own, source] if is_at_hand else [source]:
-            with contextlib.suppress(UserError):
-                if roster := self._rebuilt_roster(self._open_dataset(candidate, self._options)):
-                    return roster
-        return None
-
-
-def _without_seen(
-    split: data.Split, originals: data.Split, roster: Roster, role: Role
-) -> data.Split:
-    """The run's own examples of that role stay, even one that has a copy in the training split."""
-    seen = roster.seen(role, originals)
-    kept = ~seen | roster.members(role, originals)
-    if kept.all() or not kept.any():
-        return noting_seen(split, seen)
-    description = f"{split.description}, less {np.sum(~kept):,} images that were used in training"
-    log.warning("Scoring %s.", description)
-    return noting_seen(split.take(kept, description), seen[kept])
+        return whole.take(members, split.description)

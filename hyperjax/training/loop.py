@@ -21,6 +21,7 @@ from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, vali
 from hyperjax.training.evaluation import evaluate
 from hyperjax.training.feeding import Feeder, batch_rows
 from hyperjax.training.optimisation import OwnOptax, make_optimiser, make_schedule
+from hyperjax.training.probes import ModelProbe
 from hyperjax.training.progress import Speedometer, progress_bar
 from hyperjax.training.recipe import Recipe
 from hyperjax.training.settings import Settings
@@ -45,6 +46,10 @@ _MOST_STEPS_IN_A_CALL, _MOST_VALUES_IN_A_CALL = 16, 2**26
 _STEPS_BETWEEN_VOTES = 20
 
 
+def epoch_steps(settings: Settings, dataset: data.Dataset) -> int:
+    return math.ceil(len(dataset.train) / settings["batch_size"])
+
+
 def steps_per_call(settings: Settings, shape: tuple[int, ...], platform: str) -> int:
     """The key's value or, where that is 0, what suits the device and examples of ``shape``."""
     if platform == "cpu":  # Its convolution is slow in a loop, and unrolling compiles every step.
@@ -61,7 +66,7 @@ class Loop:
     The order of the data, all that is random and the learning rate depend on the seed and the step
     alone, so a checkpoint needs nothing more to resume exactly. ``start`` is a checkpoint, or else
     any variables that take the place of the initial ones. ``options`` are those that opened the
-    data, with all that ``init_from`` passed on.
+    data, with all that ``init_from`` passed on. Each checkpoint records any ``probe``.
     """
 
     def __init__(
@@ -74,9 +79,10 @@ class Loop:
         folder: WorkFolder,
         start: Checkpoint | dict[str, Any],
         teacher: Teacher | None,
+        probe: ModelProbe | None,
     ) -> None:
         self.settings, self.model, self.dataset, self.folder = settings, model, dataset, folder
-        self.epoch_steps = math.ceil(len(dataset.train) / settings["batch_size"])
+        self.epoch_steps, self.probe = epoch_steps(settings, dataset), probe
         self.total_steps = settings["epochs"] * self.epoch_steps
         self.train = Feeder(dataset.train)
         self.validation = Feeder(dataset.validation) if dataset.validation else None
@@ -138,6 +144,11 @@ class Loop:
         log.info(
             "Stopping early: validation has not improved since epoch %d.", np.argmax(scores) + 1
         )
+        if self.step < self.settings["schedule"]["warmup_fraction"] * self.total_steps:
+            log.warning(
+                "The learning rate was still warming up, since the schedule spans all of "
+                "--config.epochs. Lower that, or --config.schedule.warmup_fraction."
+            )
         return True
 
     def _epoch(self) -> None:
@@ -263,6 +274,8 @@ class Loop:
         if not checkpoint.is_finite():
             raise self._divergence(f"The weights are not finite at step {self.step}")
         if devices.is_leader():
+            if self.probe:
+                checkpoint = checkpoint._replace(probe=self.probe.measure(checkpoint.variables()))
             self.saving = self.writer.submit(self._write, checkpoint)
         self.last_save = time.monotonic()
 

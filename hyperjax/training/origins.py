@@ -1,6 +1,7 @@
 """What ``init_from`` may name: a work folder, a weights file, or a model of the hub."""
 
 import zipfile
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hyperjax.data.files import user_path
 from hyperjax.errors import UserError
 from hyperjax.models import ResNet
 from hyperjax.training import shipped
+from hyperjax.training.arrays import checksum_of
 from hyperjax.training.checkpoints import Checkpoints
 from hyperjax.training.workdir import WorkFolder
 from hyperjax.weights import hub, tensor_files, torch_import, torch_resnets
@@ -34,9 +36,7 @@ class Origin(NamedTuple):
         """By place. ``model`` gives a meaning to PyTorch's names."""
         if self.path.is_dir():
             folder = WorkFolder(self.path)
-            folder.require_checkpoint()
-            checkpoints = Checkpoints(folder.checkpoints)
-            best = checkpoints.agreed(lambda: checkpoints.best(folder.read_history()))
+            best = Checkpoints(folder.checkpoints).agreed(folder.best_checkpoint)
             assert best is not None
             return flatten_dict(best.variables())
         if shipped.run_of(self.path):
@@ -69,9 +69,24 @@ def find(name: str) -> Origin:
         raise UserError(f"--config.init_from: there is no work folder or weights file {path}.")
     folder = WorkFolder(path)
     if hub.is_saved(path) and not folder.has_run():
-        return Origin(name, path / hub.WEIGHTS, Preprocessing(**hub.preprocessing(path)))
+        preprocessing = Preprocessing(**hub.preprocessing(path))
+        return Origin(name, path / hub.WEIGHTS, preprocessing, hub.class_names(path))
     run = shipped.run_of(path) if path.is_file() else folder.read_run()
     return Origin(name, path, run.preprocessing, run.class_names) if run else Origin(name, path)
+
+
+def checksum(name: str) -> int | None:
+    """Of the weights that ``name`` gives; None where it names none on this machine."""
+    if not name or name.startswith(hub.PREFIX):
+        return None
+    path, folder = Path(name), WorkFolder(name)
+    if folder.has_run():
+        has_weights = bool(Checkpoints(folder.checkpoints).steps())
+        return checksum_of(folder.best_checkpoint().variables()) if has_weights else None
+    if path.is_file() and shipped.run_of(path):
+        return checksum_of(shipped.read(path).checkpoint.variables())
+    file = path / hub.WEIGHTS if path.is_dir() else path
+    return zlib.crc32(file.read_bytes()) if file.is_file() else None
 
 
 def _read_file(path: Path) -> Flat:

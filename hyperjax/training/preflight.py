@@ -19,13 +19,15 @@ def require_trainable(
     num_classes: int,
     kind: ModelClass | None,
     own_optax: OwnOptax,
+    is_begun: bool = False,
 ) -> None:
     """The model must suit the examples, the recipe, the trainer and the machine."""
     model = building.create_model(settings, num_classes, kind)
     variables = building.require_model_fits(model, shape)
     if kind:
         is_soft = any(settings[key] for key in ("label_smoothing", "mixup", "cutmix"))
-        building.require_contract(model, variables, shape, num_classes, is_soft)
+        # A run that has begun cannot change those keys.
+        building.require_contract(model, variables, shape, num_classes, is_soft and not is_begun)
     if getattr(model, "axis_name", None) is not None and "batch_stats" in variables:
         raise UserError(
             "--config.model.axis_name is for your own code under jax.pmap. Leave it out: in "

@@ -6,7 +6,8 @@ import numpy as np
 
 from hyperjax import data
 from hyperjax.errors import UserError
-from hyperjax.training import changes, devices
+from hyperjax.models import own
+from hyperjax.training import changes, devices, model_fields
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints
 from hyperjax.training.roster import Roster
 from hyperjax.training.settings import Settings
@@ -15,7 +16,7 @@ from hyperjax.training.workdir import Run, WorkFolder
 log = logging.getLogger("hyperjax")
 
 
-def earlier_run(folder: WorkFolder, settings: Settings) -> Run | None:
+def earlier_run(folder: WorkFolder) -> Run | None:
     """The run to resume. One that never reached a checkpoint has nothing to lose, and restarts."""
     if not folder.has_run():
         if folder.path.is_file() or folder.checkpoints.exists() or folder.has_progress():
@@ -25,13 +26,28 @@ def earlier_run(folder: WorkFolder, settings: Settings) -> Run | None:
     if not folder.has_progress():
         return None
     folder.require_checkpoint()
+    return earlier
+
+
+def settings_to_resume(
+    folder: WorkFolder, earlier: Run, given: Settings, kind: own.ModelClass | None
+) -> Settings:
+    """The ``given`` settings, with the defaults that the run's own model began with."""
+    settings = model_fields.as_begun(given, kind, earlier.config, earlier.defaulted_fields)
     changed = changes.differences(earlier.config, settings)
     if changed and not changes.is_move(changed):
         raise UserError(
             f"{folder.path} holds a run with another config: {changes.describe(changed)}.\n"
             "Use the old values to resume it, or give another --workdir."
         )
-    return earlier
+    for name, now in model_fields.with_defaults(given, kind)["model"].items():
+        if (then := settings["model"].get(name, now)) != now:
+            log.warning(
+                "The run keeps model.%s=%r, the default that it began with. To train with %r, "
+                "give another --workdir.",
+                *(name, then, now),
+            )
+    return settings
 
 
 def require_same_data(folder: WorkFolder, settings: Settings, dataset: data.Dataset) -> None:

@@ -1,8 +1,6 @@
 """A whole run: check everything, resume or start, train, and score the test split once."""
 
 import contextlib
-import dataclasses
-import functools
 import io
 import logging
 import os
@@ -14,35 +12,37 @@ from typing import Any
 
 import jax
 import optax
-from jax.typing import ArrayLike
 
-from hyperjax import data
 from hyperjax.errors import UserError, remedy_if_exhausted
 from hyperjax.models import own
-from hyperjax.native import library
 from hyperjax.training import (
     building,
     changes,
     devices,
     interruption,
+    notices,
+    opening,
     resuming,
+    same_training,
     teachers,
     transfer,
     tuned_paths,
 )
 from hyperjax.training.checkpoints import Checkpoints, History
 from hyperjax.training.files import write_files
+from hyperjax.training.held_out import Selection
 from hyperjax.training.loop import Loop
+from hyperjax.training.opening import Arrays
 from hyperjax.training.optimisation import OptimiserLike, OwnOptax
+from hyperjax.training.own_code import forget_compiled_code
 from hyperjax.training.pictures import sheets
-from hyperjax.training.preflight import require_trainable
-from hyperjax.training.roster import Roster, noting_seen
+from hyperjax.training.probes import ModelProbe
+from hyperjax.training.roster import Roster
 from hyperjax.training.settings import ConfigLike, Settings, resolve, with_absolute_sources
-from hyperjax.training.trained import TrainedModel, load
+from hyperjax.training.trained import TrainedModel, load, score_unseen
 from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
-Arrays = Mapping[str, ArrayLike]
 _TO_SAVE_MEMORY = (
     "Raise --config.accumulate, lower --config.batch_size or --config.data.image_size, or set "
     "--config.model.remat. If the data is what does not fit, set --config.data.stream."
@@ -73,10 +73,10 @@ def train(
             Of the ``optimiser.`` keys, only ``learning_rate`` and ``clip_norm`` then count.
         schedule: A function from the step to the learning rate, in place of the config's.
 
-    >>> arrays = {"x": np.zeros((20, 9, 9), np.uint8), "y": ["cat", "dog"] * 10}
+    >>> arrays = {"x": np.random.default_rng(0).random((20, 9, 9)), "y": ["cat", "dog"] * 10}
     >>> model = hj.train("quickstart", arrays, overrides={"epochs": 1, "model.width": 4})
-    >>> model.class_names, model.result["accuracy"]
-    (('cat', 'dog'), 0.5)
+    >>> model.class_names, model.result["examples"]
+    (('cat', 'dog'), 4)
     """
     arrays = source if isinstance(source, Mapping) else None
     if source is not None:
@@ -118,7 +118,7 @@ def _temporary_folder() -> Iterator[WorkFolder]:
 @remedy_if_exhausted(_TO_SAVE_MEMORY)
 def _train_in(
     folder: WorkFolder,
-    settings: Settings,
+    given: Settings,
     arrays: Arrays | None,
     kind: own.ModelClass | None,
     own_optax: OwnOptax,
@@ -129,40 +129,35 @@ def _train_in(
         with devices.all_or_none():
             if existed:
                 _lock(folder, held)
-            earlier = resuming.earlier_run(folder, settings)
+            if earlier := resuming.earlier_run(folder):
+                settings = resuming.settings_to_resume(folder, earlier, given, kind)
+                same_training.require_same(folder, earlier, kind, own_optax)
         is_finished = earlier is not None and folder.read_result() is not None
-        has_moved = earlier is not None and bool(changes.differences(earlier.config, settings))
-        if is_finished and arrays is None and not has_moved:
-            return _finished(folder, kind)
+        if not is_finished:
+            devices.warn_of_unused_gpu()
+        if earlier and is_finished:
+            has_moved = bool(changes.differences(earlier.config, settings))
+            if arrays is not None or has_moved or same_training.lacks_probe(folder, kind):
+                opening.begun_run(folder, earlier, settings, arrays, kind, own_optax)
+            log.info("%s is already finished. To train again, give another --workdir.", folder.path)
+            return load(folder.path, model=kind)
 
-        devices.warn_of_unused_gpu()
-        teaching = None if is_finished else teachers.named(settings, kind)
-        inherited = earlier.inherited if earlier else transfer.inherited_options(settings)
-        options = data.Options(**settings["data"] | inherited)
+        teaching = teachers.named(given, kind)
         if earlier:
-            options = earlier.data_options(settings)
-        check = functools.partial(require_trainable, settings, kind=kind, own_optax=own_optax)
-        source = options.source if arrays is None else arrays
-        dataset = data.open_dataset(source, options, check=None if is_finished else check)
-        if earlier:
-            resuming.require_same_data(folder, settings, dataset)
-            dataset = dataclasses.replace(dataset, preprocessing=earlier.preprocessing)
-            settings["data"]["fixed_statistics"] = earlier.config["data"]["fixed_statistics"]
-        if is_finished:
-            return _finished(folder, kind)
-
-        if settings["patience"] and dataset.validation is None:
-            raise UserError("--config.patience needs a --config.data.validation_fraction above 0.")
-        shape, class_names = dataset.preprocessing.shape, dataset.class_names
+            run, dataset, lineage = opening.begun_run(
+                folder, earlier, settings, arrays, kind, own_optax
+            )
+        else:
+            run, dataset, lineage = opening.new_run(given, arrays, kind, own_optax)
+        settings, roster = run.config, Roster.of(dataset)
+        lineage = lineage.with_own(roster, run.preprocessing)
+        dataset, test = opening.held_out(run, dataset, lineage)
         teacher = teachers.for_data(teaching, dataset) if teaching else None
+        shape, class_names = run.preprocessing.shape, run.class_names
         weights = {} if earlier else transfer.starting_weights(settings, kind, shape, class_names)
-        if inherited and not earlier:
+        if run.inherited and not earlier:
             log.info("Its preprocessing carries over, but for the data keys that are set.")
 
-        fingerprint, roster = dataset.train.fingerprint(), Roster.of(dataset)
-        run = Run(
-            settings, class_names, dataset.preprocessing, fingerprint, bool(arrays), inherited
-        )
         with devices.all_or_none():
             if not existed:
                 _lock(folder, held)
@@ -171,24 +166,20 @@ def _train_in(
         start = resuming.starting_point(folder, is_begun=earlier is not None)
         with devices.all_or_none():
             if devices.is_leader():
-                folder.write_roster(roster)
-                if has_moved or not earlier:
+                folder.write_examples(roster, lineage)
+                if not earlier or changes.differences(earlier.config, settings):
                     folder.write_run(run)
-        model = building.create_model(settings, len(class_names), kind)
-        log.info(
-            "Training %s on %s images of %s in %d classes, with %d × %s, in %s.",
-            *(settings["model"]["name"], f"{len(dataset.train):,}"),
-            *("×".join(map(str, dataset.preprocessing.shape)), len(dataset.class_names)),
-            *(jax.device_count(), jax.devices()[0].device_kind, folder.path),
-        )
-        if jax.devices()[0].platform == "cpu" and not library.in_use():
-            log.info("Taking the slower JAX paths, because %s.", library.why_absent())
+        notices.announce(settings, dataset, folder.path)
+        model, probe = run.model(kind), None
+        if kind:
+            forget_compiled_code()
+            probe = ModelProbe(model, run.preprocessing, len(class_names))
+        options = run.data_options()
         held.enter_context(tuned_paths.recording(folder.path))
         history = Loop(
-            settings, options, model, own_optax, dataset, folder, start or weights, teacher
+            settings, options, model, own_optax, dataset, folder, start or weights, teacher, probe
         ).run()
         devices.wait_for_leader()
-        test = noting_seen(dataset.test, roster.seen("test", dataset.test))
         return _score(folder, run, kind, history, test)
 
 
@@ -197,25 +188,17 @@ def _lock(folder: WorkFolder, held: contextlib.ExitStack) -> None:
         held.enter_context(folder.lock())
 
 
-def _finished(folder: WorkFolder, kind: own.ModelClass | None) -> TrainedModel:
-    log.info("%s is already finished. To train again, give another --workdir.", folder.path)
-    return load(folder.path, model=kind)
-
-
 def _score(
-    folder: WorkFolder, run: Run, kind: own.ModelClass | None, history: History, test: data.Split
+    folder: WorkFolder, run: Run, kind: own.ModelClass | None, history: History, test: Selection
 ) -> TrainedModel:
     checkpoints = Checkpoints(folder.checkpoints)
     best = checkpoints.agreed(lambda: checkpoints.best(history))
     assert best is not None
     trained = TrainedModel(run, best, history, folder.path, kind)
-    scored = trained.evaluate(test)
+    scored = score_unseen(trained, test)
     if caution := scored.caution():
-        weigh = " or, if classes are rare, set class_weights=balanced"
-        log.warning(
-            "%s\nTrain for longer%s.", caution, "" if run.config["class_weights"] else weigh
-        )
-    pictures = sheets(trained, test) if devices.is_leader() else {}
+        log.warning("%s\n%s", caution, notices.advice(run.config))
+    pictures = sheets(trained, scored.split or test.split) if devices.is_leader() else {}
     trained.result = scored.summary() | {
         "pictures": list(pictures),
         "step": best.step,

@@ -39,10 +39,7 @@ def resolve(
     if model is not None:
         overrides = {**(overrides or {}), "model.name": own.name_of(model)}
     settings = completed(config.to_dict() if isinstance(config, ConfigDict) else config, overrides)
-    kind = named_class(settings, model)
-    if kind:
-        settings["model"] = _plain("model", own.plain_defaults(kind)) | settings["model"]
-    create_model(settings, num_classes=2, kind=kind)
+    create_model(settings, num_classes=2, kind=named_class(settings, model))
     return settings
 
 

@@ -1,5 +1,7 @@
 """A trained model in one safetensors file. docs/work-folder.md describes the format."""
 
+import base64
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +10,15 @@ from typing import Any, NamedTuple
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax.errors import UserError
+from hyperjax.training import export_paths
 from hyperjax.training.arrays import checksum_of
 from hyperjax.training.checkpoints import Checkpoint
+from hyperjax.training.lineage import Lineage
 from hyperjax.training.workdir import Run, reading
 from hyperjax.weights import tensor_files
 
-_KEY = "hyperjax"
+_KEY, _LINEAGE_KEY = "hyperjax", "hyperjax_seen"
+_LONGEST_LINEAGE = 80_000_000  # A safetensors header ends at 100 MB. This is 7 million images.
 
 
 class Shipped(NamedTuple):
@@ -23,12 +28,15 @@ class Shipped(NamedTuple):
     checkpoint: Checkpoint
     result: dict[str, Any] | None
 
-    def to_bytes(self, metadata: Mapping[str, str]) -> bytes:
+    def to_bytes(self, metadata: Mapping[str, str], path: Path) -> bytes:
+        """For a file at ``path``."""
         variables = self.checkpoint.variables()
-        stored = self.run.as_stored() | {
+        config, result = export_paths.relative(self.run.config, self.result, path.resolve().parent)
+        stored = dataclasses.replace(self.run, config=config).as_stored() | {
             "step": self.checkpoint.step,
             "history": self.checkpoint.history,
-            "result": self.result,
+            "probe": self.checkpoint.probe,
+            "result": result,
             "checksum": checksum_of(variables),
         }
         arrays = flatten_dict(variables)
@@ -40,11 +48,22 @@ def is_named_so(path: Path) -> bool:
     return path.suffix.lower() == tensor_files.SUFFIX and not path.is_dir()
 
 
+def as_metadata(lineage: Lineage) -> dict[str, str]:
+    text = base64.b64encode(lineage.to_bytes()).decode()
+    return {_LINEAGE_KEY: text} if len(text) <= _LONGEST_LINEAGE else {}
+
+
+def lineage_of(path: Path) -> Lineage | None:
+    """None for a file that has none. Expanded weights have one too."""
+    text = tensor_files.read_metadata(path).get(_LINEAGE_KEY) if is_named_so(path) else None
+    return None if text is None else Lineage.from_bytes(base64.b64decode(text))
+
+
 def run_of(path: Path) -> Run | None:
     """The run that ``path`` describes, or None for any other file. No array is read."""
     stored = _description(path) if is_named_so(path) else None
     with reading(path):
-        return None if stored is None else Run.from_stored(stored, path)
+        return None if stored is None else _run(stored, path)
 
 
 def read(path: Path) -> Shipped:
@@ -55,20 +74,33 @@ def read(path: Path) -> Shipped:
             "without --real does.\nTo start a run from them, give --config.init_from."
         )
     with reading(path):
-        run, arrays = Run.from_stored(stored, path), tensor_files.read(path)
+        run, arrays = _run(stored, path), tensor_files.read(path)
         variables = unflatten_dict({_place(name): array for name, array in arrays.items()})
         if checksum_of(variables) != stored["checksum"]:
             raise UserError(f"{path} is damaged: its checksum differs. Restore it.")
-        checkpoint = Checkpoint(int(stored["step"]), {"variables": variables}, stored["history"])
+        state, history = {"variables": variables}, stored["history"]
+        checkpoint = Checkpoint(int(stored["step"]), state, history, stored.get("probe"))
         return Shipped(run, checkpoint, stored["result"])
+
+
+def _run(stored: dict[str, Any], path: Path) -> Run:
+    run = Run.from_stored(stored, path)
+    return dataclasses.replace(run, config=export_paths.absolute(run.config, path.resolve().parent))
 
 
 def _description(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         raise UserError(f"{path} does not exist. Check the path.")
-    text = tensor_files.read_metadata(path).get(_KEY)
+    metadata = tensor_files.read_metadata(path)
+    if _KEY not in metadata:
+        return None
     with reading(path):
-        return None if text is None else json.loads(text)
+        stored = json.loads(metadata[_KEY])
+        # Format 2 has no checksum of these, but it has each twice.
+        for key in metadata.keys() & {"class_names", "preprocessing"}:
+            if json.loads(metadata[key]) != stored[key]:
+                raise UserError(f"{path} is damaged: its two copies of {key} differ. Restore it.")
+        return stored
 
 
 def _escaped(name: str) -> str:

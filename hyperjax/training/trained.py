@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -14,18 +15,25 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from hyperjax import data, inference
+from hyperjax.data.examples import TEST, VALIDATION
 from hyperjax.data.files import user_path
+from hyperjax.errors import UserError
 from hyperjax.models import classifier, own
 from hyperjax.training import devices, shipped, tuned_paths
-from hyperjax.training.building import create_model, require_model_fits
-from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, require_same_shapes
+from hyperjax.training.building import require_model_fits
+from hyperjax.training.checkpoints import Checkpoint, History, require_same_shapes
 from hyperjax.training.evaluation import Evaluation, evaluate
 from hyperjax.training.feeding import Feeder
 from hyperjax.training.files import json_bytes, write_files
-from hyperjax.training.held_out import HeldOut
+from hyperjax.training.held_out import INCLUDE_SEEN, HeldOut, Selection
+from hyperjax.training.lineage import Lineage
+from hyperjax.training.model_fields import without_removed
+from hyperjax.training.own_code import require_same_model
+from hyperjax.training.probes import ModelProbe
 from hyperjax.training.workdir import Run, WorkFolder
 from hyperjax.weights import formats, onnx_files, portable, tensor_files
 
+log = logging.getLogger("hyperjax")
 # Inputs are padded to one of these, so that few shapes are ever compiled.
 _BATCH_SIZES = (1, 32)
 
@@ -55,18 +63,21 @@ class TrainedModel:
         history: History,
         workdir: Path | None,
         kind: own.ModelClass | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
-        self.model = create_model(run.config, len(run.class_names), kind)
+        self.model = run.model(kind)
         self.variables: dict[str, Any] = checkpoint.variables()
-        if kind or workdir is None:  # A class or a file may have been edited.
+        if workdir is None:  # A file may have been edited.
             shapes = require_model_fits(self.model, run.preprocessing.shape)
             require_same_shapes(self.variables, shapes)
         self.step = checkpoint.step
         self.class_names, self.preprocessing = run.class_names, run.preprocessing
-        self.config, self.history = run.config, history
+        self.config, self.history = without_removed(run.config, kind), history
         self.result: dict[str, Any] | None = None
-        self.workdir, self._run = workdir, run
-        self._held_out = HeldOut(run, WorkFolder(workdir).read_roster() if workdir else None)
+        self.workdir, self._run, self._probe = workdir, run, checkpoint.probe
+        folder = WorkFolder(workdir) if workdir else None
+        records = (folder.read_roster(), folder.read_lineage()) if folder else (None, lineage)
+        self._held_out = HeldOut(run, *records)
         self._paths = tuned_paths.read(workdir) if workdir else {}
         self._prepared: dict[int, Callable[[ArrayLike], jax.Array]] = {}
 
@@ -105,33 +116,33 @@ class TrainedModel:
         self,
         source: str | os.PathLike[str] | Mapping[str, ArrayLike] | data.Split | None = None,
         *,
-        include_seen: bool = True,
+        include_seen: bool = False,
     ) -> Evaluation:
         """Scores a source's test split, or all of it where it has no splits.
 
         Classes are matched by name. The default is the run's own test split, as it was in training.
 
-        A ``source`` may hold images that the run trained or validated on. A warning and the split's
-        description then count them. With ``include_seen=False`` they are left out, as by
-        ``hyperjax eval``, unless there are no others. A `Split` is always scored as it is.
+        Images that the run, its ``init_from`` or its ``teacher`` trained or validated on are left
+        out, unless you ``include_seen``. It is an error if that leaves none.
         """
-        if isinstance(source, data.Split):
-            split = source
-        elif source is None:
-            split = self._held_out.own("test")
-        else:
-            split = self._held_out.other(source, include_seen)
-        batch_size = math.ceil(self.config["batch_size"] / self.config["accumulate"])
-        variables = devices.replicate(self.variables)
-        with tuned_paths.following(self._paths):
-            return evaluate(
-                self.model,
-                variables,
-                self.preprocessing,
-                self.class_names,
-                Feeder(split),
-                batch_size,
+        held_out = self._held_out
+        selection = held_out.own(TEST) if source is None else held_out.other(source, include_seen)
+        return self._evaluate(selection, include_seen)
+
+    def evaluate_validation(self) -> Evaluation:
+        """Scores the run's own validation split, less any images that were trained on."""
+        return self._evaluate(self._held_out.own(VALIDATION), include_seen=False)
+
+    def _evaluate(self, selection: Selection, include_seen: bool) -> Evaluation:
+        if selection.seen.all() and not include_seen:
+            raise UserError(
+                f"Every image of {selection.split.description} was used in training, so none is "
+                f"held out. Name other data.\n{INCLUDE_SEEN}"
             )
+        scored = score(self, selection.whole()) if include_seen else score_unseen(self, selection)
+        if selection.seen.any() or not selection.is_certain:
+            log.warning("Scored %s.", scored.split.description)
+        return scored
 
     def nnx_module(self) -> Any:
         """Your own NNX module, with the trained variables, in evaluation mode."""
@@ -163,16 +174,20 @@ class TrainedModel:
         if kind == "onnx":
             files = {file: onnx_files.to_bytes(scores, trial, metadata)}
         elif kind == "safetensors":
-            files = {file: self._real_weights(metadata) if real else self._weights(metadata)}
+            metadata |= shipped.as_metadata(self._held_out.lineage())
+            files = {file: self._real_weights(metadata) if real else self._weights(metadata, file)}
         else:
             files = {file: portable.to_bytes(scores, trial)}
             files[Path(f"{file}.json")] = json_bytes(description)
         file.parent.mkdir(parents=True, exist_ok=True)
         write_files(files)
 
-    def _weights(self, metadata: Mapping[str, str]) -> bytes:
+    def _weights(self, metadata: Mapping[str, str], file: Path) -> bytes:
         checkpoint = Checkpoint(self.step, {"variables": self.variables}, self.history)
-        return shipped.Shipped(self._run, checkpoint, self.result).to_bytes(metadata)
+        if self._probe:  # The user may have changed the variables.
+            probe = ModelProbe(self.model, self.preprocessing, len(self.class_names))
+            checkpoint = checkpoint._replace(probe=probe.measure(self.variables))
+        return shipped.Shipped(self._run, checkpoint, self.result).to_bytes(metadata, file)
 
     def _real_weights(self, metadata: Mapping[str, str]) -> bytes:
         from hyperjax.weights import torch_export  # It loads NNX.
@@ -182,6 +197,30 @@ class TrainedModel:
 
     def _inputs(self, images: ArrayLike) -> jax.Array:
         return self.preprocessing.normalise(self.preprocessing.as_values(jnp.asarray(images)))
+
+
+def score(trained: TrainedModel, split: data.Split) -> Evaluation:
+    """Of every image, seen or not."""
+    batch_size = math.ceil(trained.config["batch_size"] / trained.config["accumulate"])
+    variables = devices.replicate(trained.variables)
+    with tuned_paths.following(trained._paths):
+        return evaluate(
+            trained.model,
+            variables,
+            trained.preprocessing,
+            trained.class_names,
+            Feeder(split),
+            batch_size,
+        )
+
+
+def score_unseen(trained: TrainedModel, selection: Selection) -> Evaluation:
+    """It has no examples where a benchmark's are all seen."""
+    if not (selection.is_benchmark and selection.seen.any()):
+        return score(trained, selection.unseen())
+    whole, kept = score(trained, selection.whole()), ~selection.seen
+    scores, losses = whole.scores[kept], whole.losses[kept]
+    return Evaluation(selection.unseen(), whole.class_names, scores, losses, whole)
 
 
 def _random_examples(preprocessing: data.Preprocessing) -> np.ndarray:
@@ -207,17 +246,16 @@ def load(workdir: str | os.PathLike[str], *, model: own.ModelLike | None = None)
     ['light']
     """
     if shipped.is_named_so(path := user_path(workdir)):
-        run, checkpoint, result = shipped.read(path)
-        trained = TrainedModel(run, checkpoint, checkpoint.history, None, run.model_class(model))
-        trained.result = result
-        return trained
-    folder = WorkFolder(workdir)
-    run, history = folder.read_run(), folder.read_history()
-    kind = run.model_class(model)
-    folder.require_checkpoint()
-    best = Checkpoints(folder.checkpoints).best(history)
-    trained = TrainedModel(run, best, history, folder.path, kind)
-    result = folder.read_result()
+        run, best, result = shipped.read(path)
+        kind = run.model_class(model)
+        require_same_model(run, best, kind, path, trains=False)
+        trained = TrainedModel(run, best, best.history, None, kind, shipped.lineage_of(path))
+    else:
+        folder = WorkFolder(path)
+        run = folder.read_run()
+        kind, best, result = run.model_class(model), folder.best_checkpoint(), folder.read_result()
+        require_same_model(run, best, kind, path, trains=False)
+        trained = TrainedModel(run, best, folder.read_history(), path, kind)
     if result and result["step"] == best.step:  # Where that checkpoint is lost, these are others.
         trained.result = result
     return trained

@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from hyperjax.data import Preprocessing
 from hyperjax.errors import UserError
 from hyperjax.models.own import ModelClass
 from hyperjax.training import origins
@@ -37,6 +38,8 @@ def inherited_options(settings: Settings) -> dict[str, Any]:
         options["canvas"] = then.height if then.content_size else 0
     if given["crop_fraction"] == 1:
         options["crop_fraction"] = then.crop_fraction
+    if not given["interpolation"] and then.interpolation != Preprocessing.interpolation:
+        options["interpolation"] = then.interpolation
     if (
         not given["channels"]
         and then.channels in (1, 3)
@@ -71,8 +74,12 @@ def starting_weights(
         others = shapes(2 * len(class_names) + 20)
         head = {p[1:-1] for p, x in wanted.items() if p not in others or others[p].shape != x.shape}
 
-    is_new = origin.class_names not in (None, tuple(class_names))
-    stored = _converted(model, shape, origin.variables(model), head if is_new else set())
+    stored, is_new = origin.variables(model), origin.class_names not in (None, tuple(class_names))
+    if is_new and sorted(origin.class_names or ()) == sorted(class_names):
+        order = [list(origin.class_names or ()).index(name) for name in class_names]
+        if reordered := _reordered_head(stored, head, order):
+            stored, is_new = stored | reordered, False
+    stored = _converted(model, shape, stored, head if is_new else set())
     misfits = [p for p, x in wanted.items() if p in stored and stored[p].shape != x.shape]
     replaced = head if is_new or any(place[1:-1] in head for place in misfits) else set()
     if wrong := [place for place in misfits if place[1:-1] not in replaced]:
@@ -98,6 +105,15 @@ def starting_weights(
     _tell("Left as initialised, since it lacks them", others_of(wanted))
     _tell("Left out, since this model lacks them", others_of(stored))
     return unflatten_dict(loaded)
+
+
+def _reordered_head(stored: sites.Flat, head: Collection[Place], order: list[int]) -> sites.Flat:
+    """A plain dense head with its outputs in that ``order``. Empty for any other head."""
+    arrays = {place: array for place, array in stored.items() if place[1:-1] in head}
+    dense = {("kernel", 2, len(order)), ("bias", 1, len(order))}
+    found = {(place[-1], array.ndim, *array.shape[-1:]) for place, array in arrays.items()}
+    is_dense = len(head) == 1 and found <= dense
+    return {place: array[..., order] for place, array in arrays.items()} if is_dense else {}
 
 
 def _converted(

@@ -2,41 +2,43 @@
 
 import contextlib
 import dataclasses
-import io
 import json
 import logging
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
-import numpy as np
+import flax.linen as nn
 
 import hyperjax
-from hyperjax.data import Options, Preprocessing
+from hyperjax.data import Dataset, Options, Preprocessing, open_dataset
 from hyperjax.data.files import user_path
 from hyperjax.data.options import RunOptions
+from hyperjax.data.sources import SourceLike
 from hyperjax.errors import UserError
 from hyperjax.models import own
-from hyperjax.training.checkpoints import Checkpoints, History, is_epoch
+from hyperjax.training.building import create_model
+from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, is_epoch
 from hyperjax.training.files import append, write_files, write_json, write_log
+from hyperjax.training.lineage import Lineage
+from hyperjax.training.model_fields import without_removed
 from hyperjax.training.roster import Roster
 from hyperjax.training.settings import Settings, completed
 
 log = logging.getLogger("hyperjax")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+PARENTS = ("init_from", "teacher")
+_Record = TypeVar("_Record")
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What ``run.json`` says.
-
-    ``source_is_arrays`` means that the data came from memory. ``inherited`` holds the ``data.``
-    keys that ``init_from`` set.
-    """
+    """What ``run.json`` says. docs/work-folder.md explains each field."""
 
     config: Settings
     class_names: tuple[str, ...]
@@ -44,6 +46,10 @@ class Run:
     data_fingerprint: str
     source_is_arrays: bool
     inherited: dict[str, Any] = dataclasses.field(default_factory=dict)
+    keeps_out_seen: bool = True
+    defaulted_fields: tuple[str, ...] = ()
+    parent_checksums: dict[str, int] = dataclasses.field(default_factory=dict)
+    optimiser_probe: dict[str, Any] | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], place: Path) -> "Run":
@@ -52,6 +58,12 @@ class Run:
                 f"{place} has format version {stored['format_version']}, and this hyperjax "
                 f"reads up to {FORMAT_VERSION}. Upgrade hyperjax."
             )
+        is_sealed = "model_checksum" in stored or stored["format_version"] >= 3
+        if is_sealed and stored["model_checksum"] != _checksum(stored):
+            raise UserError(
+                f"{place} is damaged: its classes, preprocessing or model options differ from "
+                "their checksum. Restore it."
+            )
         return cls(
             completed(stored["config"]),  # Keys newer than the folder get their defaults.
             tuple(stored["class_names"]),
@@ -59,17 +71,36 @@ class Run:
             stored["data_fingerprint"],
             stored["source_is_arrays"],
             stored.get("inherited", {}),
+            stored.get("keeps_out_seen", False),
+            tuple(stored.get("defaulted_fields", ())),
+            stored.get("parent_checksums", {}),
+            stored.get("optimiser_probe"),
         )
 
     def as_stored(self) -> dict[str, Any]:
         versions = {"format_version": FORMAT_VERSION, "hyperjax_version": hyperjax.__version__}
-        return versions | dataclasses.asdict(self)
+        stored = versions | dataclasses.asdict(self)
+        return stored | {"model_checksum": _checksum(stored)}
+
+    def open_dataset(
+        self,
+        source: SourceLike,
+        lineage: Lineage,
+        settings: Settings | None = None,
+        check: Callable[[tuple[int, ...], int], None] | None = None,
+    ) -> Dataset:
+        """``source``, split as this run split it. ``settings`` are those that it resumes with."""
+        ancestors = lineage.ancestors if self.keeps_out_seen else None
+        return open_dataset(source, self.data_options(settings), check=check, ancestors=ancestors)
 
     def data_options(self, settings: Settings | None = None) -> Options:
         """What reads data as this run did. ``settings`` are those that it resumes with."""
         kept = {"fixed_statistics": self.config["data"]["fixed_statistics"]}
         values = (settings or self.config)["data"] | kept | self.inherited
         return RunOptions(**values, pixel_ranges=self.preprocessing.pixel_ranges)
+
+    def model(self, kind: own.ModelClass | None) -> nn.Module:
+        return create_model(without_removed(self.config, kind), len(self.class_names), kind)
 
     def model_class(self, named: own.ModelLike | None) -> own.ModelClass | None:
         """The class that the user ``named``, if the run has need of one.
@@ -90,6 +121,13 @@ class Run:
         if own.class_name(own.name_of(named)) != own.class_name(name):
             raise UserError(f"This run's model is {name!r}, and not {own.name_of(named)!r}.")
         return own.find(named)
+
+
+def _checksum(stored: dict[str, Any]) -> int:
+    """Of all that turns the weights into a prediction."""
+    options = {key: value for key, value in stored["config"]["model"].items() if key != "name"}
+    parts = [stored["class_names"], stored["preprocessing"], options]
+    return zlib.crc32(json.dumps(parts, sort_keys=True).encode())
 
 
 class WorkFolder:
@@ -119,6 +157,10 @@ class WorkFolder:
             "To train anew, give another --workdir or delete this one."
         )
 
+    def best_checkpoint(self) -> Checkpoint:
+        self.require_checkpoint()
+        return Checkpoints(self.checkpoints).best(self.read_history())
+
     def read_run(self) -> Run:
         if not self.has_run():
             raise UserError(
@@ -127,28 +169,32 @@ class WorkFolder:
             )
         with reading(self.path / "run.json"):
             stored = json.loads((self.path / "run.json").read_text("utf-8-sig"))
-            return Run.from_stored(stored, self.path)
+            return Run.from_stored(stored, self.path / "run.json")
 
     def write_run(self, run: Run) -> None:
         write_json(self.path / "run.json", run.as_stored())
 
     def read_roster(self) -> Roster | None:
+        return self._read_archive("examples.npz", Roster.from_bytes)
+
+    def read_lineage(self) -> Lineage | None:
+        return self._read_archive("seen.npz", Lineage.from_bytes)
+
+    def write_examples(self, roster: Roster, lineage: Lineage) -> None:
+        files = {"examples.npz": roster.to_bytes(), "seen.npz": lineage.to_bytes()}
+        write_files({self.path / name: content for name, content in files.items()})
+
+    def _read_archive(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
         """None where the folder has no such file, or a damaged one."""
-        path = self.path / "examples.npz"
+        path = self.path / name
         if not path.exists():
             return None
-        content = io.BytesIO(path.read_bytes())
+        content = path.read_bytes()
         try:
-            with np.lib.npyio.NpzFile(content) as stored:
-                return Roster(*(stored[split] for split in Roster._fields))
+            return parse(content)
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError):
             log.warning("%s is damaged, and is ignored.", path)
             return None
-
-    def write_roster(self, roster: Roster) -> None:
-        content = io.BytesIO()
-        np.savez(content, **roster._asdict())
-        write_files({self.path / "examples.npz": content.getvalue()})
 
     def read_result(self) -> dict[str, Any] | None:
         """The test figures of a finished run, or None."""

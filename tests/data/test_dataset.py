@@ -255,3 +255,10 @@ def test_preprocessing_survives_json():
 def test_a_bad_option_is_named(key, value):
     with refused(f"--config.data.{key} must be", repr(value)):
         Options(**{key: value})
+
+
+def test_class_names_that_cannot_apply_are_refused():
+    images, labels = examples(30)
+    for y, names in ((labels, ("ant", "bee")), (np.array(list("xyz"))[labels], tuple("abc"))):
+        with refused("--config.data.class_names"):
+            open_dataset({"x": images, "y": y}, Options(class_names=names))

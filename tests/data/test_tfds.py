@@ -126,7 +126,7 @@ def test_a_server_that_is_down_is_reported_with_the_flag_for_local_files():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         mirror = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        with refused("Cannot download tfds:cifar10", mirror, "--config.data.source"):
+        with refused("Cannot download tfds:cifar10", mirror, "refused", "--config.data.source"):
             open_dataset("tfds:cifar10", Options(tfds_mirror=mirror))
 
 

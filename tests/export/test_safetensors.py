@@ -1,7 +1,10 @@
 """One file holds a whole trained model, and a name never promises what its file is not."""
 
+import contextlib
 import json
+import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +14,16 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import hyperjax as hj
+from hyperjax.errors import UserError
 from hyperjax.training import shipped
 from hyperjax.weights import tensor_files
 from tests.data.refusals import refused
 from tests.export import subjects
 from tests.results.commands import assert_refused, command
+from tests.training import runs
 from tests.training.test_trained import dark_and_light
+
+STORED = Path(__file__).with_name("stored")
 
 
 @pytest.fixture
@@ -27,12 +34,14 @@ def file(stored_run, tmp_path):
 
 
 def edit(path, change):
-    """``change(arrays, description)``."""
+    """``change(arrays, description)``, by someone who also gets rid of the checksums of text."""
     with safe_open(path, "numpy") as opened:
         metadata = opened.metadata()
     arrays, description = load_file(path), json.loads(metadata["hyperjax"])
+    description.pop("model_checksum", None)
+    description["format_version"] = 2
     change(arrays, description)
-    save_file(arrays, path, metadata | {"hyperjax": json.dumps(description)})
+    save_file(arrays, path, {"hyperjax": json.dumps(description)})
 
 
 def test_it_opens_as_its_work_folder_does(file, stored_run, tmp_path):
@@ -86,6 +95,61 @@ def test_it_never_runs_code_on_its_own_say(file, tmp_path):
 def test_a_file_that_cannot_be_opened_says_why(file, harm, phrase):
     harm(file)
     assert_refused(command("eval", f"--workdir={file}"), phrase)
+
+
+def test_no_flipped_bit_of_the_header_goes_unnoticed(file):
+    whole = file.read_bytes()
+    end = whole.rindex(b"}", 0, 8 + int.from_bytes(whole[:8], "little"))
+    names = [match.start() for match in re.finditer(rb"dark|light|params/head|sha256", whole)]
+    random = np.random.default_rng(0)
+    for place in [*names, *random.integers(8, end, 300)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << random.integers(7)
+        file.write_bytes(damaged)
+        with refused("damaged"):
+            hj.load(file)
+
+
+def test_metadata_may_be_added(file):
+    with safe_open(file, "numpy") as opened:
+        metadata = opened.metadata()
+    save_file(load_file(file), file, metadata | {"licence": "MIT"})
+    assert hj.load(file).class_names == ("dark", "light")
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.iterdir()), ids=lambda path: path.stem)
+def test_a_stored_export_opens_unless_a_name_is_damaged(stored, tmp_path):
+    """These files are as releases wrote them."""
+    assert hj.load(stored).predict(dark_and_light()["x"][:2]) == ["dark", "light"]
+    for match in re.finditer(b"dark", stored.read_bytes()):
+        damaged = bytearray(stored.read_bytes())
+        damaged[match.start()] ^= 1
+        (tmp_path / stored.name).write_bytes(damaged)
+        with contextlib.suppress(UserError):
+            assert hj.load(tmp_path / stored.name).class_names == ("dark", "light")
+
+
+def test_a_damaged_name_in_a_work_folder_is_noticed(tmp_path):
+    hj.train(runs.SMALLEST, runs.arrays(), workdir=tmp_path)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    stored["class_names"][0] = "1"
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    with refused("run.json is damaged"):
+        hj.load(tmp_path)
+
+
+def test_it_names_no_folder_above_itself_and_finds_its_data(tmp_path):
+    project = tmp_path / "secret" / "project"
+    project.mkdir(parents=True)
+    np.savez(project / "data.npz", **runs.arrays())
+    hj.train(runs.SMALLEST, project / "data.npz", workdir=project / "teacher")
+    parents = dict.fromkeys(["teacher", "init_from"], project / "teacher")
+    trained = hj.train(runs.SMALLEST | parents, project / "data.npz")
+    trained.export(project / "out" / "model.safetensors")
+    assert b"secret" not in (project / "out" / "model.safetensors").read_bytes()
+    moved = project.rename(tmp_path / "moved")
+    scored = hj.load(moved / "out" / "model.safetensors").evaluate()
+    assert scored.loss == pytest.approx(trained.result["loss"])
 
 
 def test_arrays_of_any_type_and_strides_come_back(tmp_path):

@@ -23,6 +23,8 @@ TINY = {
     "data.pad_crop": 1,
     "data.validation_fraction": 0.25,
 }
+SMALLEST = {"model": {"name": "resnet18", "width": 2, "blocks": (1,)}, "epochs": 1}
+RECORDS = ("examples.npz", "seen.npz")
 NETS = Path(__file__).with_name("nets.py")
 NET = f"{NETS}:Net"
 OWN = {"model.name": NET, "model.width": None, "model.blocks": None, "mixup": 0.4, "ema": 0.5}
@@ -67,6 +69,11 @@ def last_state(workdir):
 def assert_same_run(workdir, expected):
     assert metrics(workdir) == metrics(expected)
     jax.tree.map(np.testing.assert_array_equal, last_state(workdir), last_state(expected))
+
+
+def forget_examples(workdir):
+    for name in RECORDS:
+        (workdir / name).unlink()
 
 
 def contents(folder):

@@ -96,7 +96,7 @@ def test_its_own_data_elsewhere_gives_its_own_figures(own, tmp_path, form, has_r
         paths, moved = sorted(moved.glob("*/*")), tmp_path / "moved.npz"
         np.savez(moved, x=[Image.open(p) for p in paths], y=[p.parent.name for p in paths])
     if not has_roster:
-        (own.run / "examples.npz").unlink()
+        runs.forget_examples(own.run)
     found, result = evaluate(own.run, f"--data={moved}"), hj.load(own.run).result
     assert (found["examples"], found["classes"]) == (15, result["classes"])
     assert found["loss"] == pytest.approx(result["loss"])
@@ -105,19 +105,29 @@ def test_its_own_data_elsewhere_gives_its_own_figures(own, tmp_path, form, has_r
 
 def test_seen_images_that_are_scored_are_counted(own, caplog):
     found = evaluate(own.run, f"--data={own.data}", "--include-seen")
-    assert found["examples"] == len(hj.load(own.run).evaluate(own.data).scores) == 75
+    assert found["examples"] == 75
+    assert len(hj.load(own.run).evaluate(own.data, include_seen=True).scores) == 75
     assert "60 of these images were used in training" in found["data"]
     assert "60 of these images were used in training" in caplog.text
     for name in own.test:
         (own.data / name).unlink()
-    assert "all of these images were used" in evaluate(own.run, f"--data={own.data}")["data"]
+    flags = f"--workdir={own.run}", f"--data={own.data}"
+    assert_refused(command("eval", *flags), "Every image", "--include-seen")
+    assert_refused(command("report", *flags), "Every image", "--include-seen")
+    assert "all of these images were used" in evaluate(own.run, flags[1], "--include-seen")["data"]
     assert_refused(command("eval", f"--workdir={own.run}"), "cannot be found again")
 
 
-def test_transforms_of_training_images_are_not_held_out(own):
-    assert (
-        names(hj.load(own.run).evaluate(f"affine:{own.data}", include_seen=False).split) == own.test
-    )
+@pytest.mark.parametrize("form", ["run", "model.safetensors"])
+def test_python_leaves_out_seen_images_however_they_are_given(own, form):
+    hj.load(own.run).export(own.run.with_name("model.safetensors"))
+    trained = hj.load(own.run.with_name(form))
+    split = hj.data.open_evaluation(own.data, trained.class_names, trained.preprocessing)
+    for source in (None, own.data, f"affine:{own.data}", split):
+        scored = trained.evaluate(source)
+        assert (names(scored.split), scored.whole) == (own.test, None)
+    arrays = {"x": split.images, "y": [trained.class_names[label] for label in split.labels]}
+    assert trained.evaluate(arrays).loss == pytest.approx(trained.result["loss"])
 
 
 def test_training_images_in_a_given_test_split_are_left_out(unfinished):
@@ -126,31 +136,72 @@ def test_training_images_in_a_given_test_split_are_left_out(unfinished):
         arrays[f"{key}_test"] = np.concatenate([arrays[f"{key}_test"], arrays[f"{key}_train"][:9]])
     np.savez(unfinished / "mixed.npz", **arrays)
     configure(unfinished, source=str(unfinished / "mixed.npz"))
-    assert np.array_equal(hj.load(unfinished).evaluate().split.images, runs.arrays()["x_test"])
+    scored = hj.load(unfinished).evaluate()
+    assert np.array_equal(scored.split.images, runs.arrays()["x_test"])
+    assert np.array_equal(scored.whole.split.images, arrays["x_test"])
 
 
-def test_a_test_source_that_is_the_training_data_is_named_so():
+def test_a_test_split_that_is_the_training_data_gives_no_accuracy(tmp_path):
     arrays = runs.arrays()
     arrays |= {"x_test": arrays["x_train"], "y_test": arrays["y_train"]}
-    result = hj.train(runs.CONFIG, arrays, overrides=runs.TINY).result
-    assert "all of these images were used in training" in result["data"]
+    np.savez(tmp_path / "data.npz", **arrays)
+    outcome = command("train", *runs.flags(tmp_path / "data.npz", tmp_path / "run"))
+    assert "Test accuracy: none on 0 images" in outcome.out
+    result = hj.load(tmp_path / "run").result
+    assert (result["accuracy"], result["whole_split"]["examples"]) == (None, 60)
+    assert command("report", f"--workdir={tmp_path / 'run'}").status == 0
+
+
+def test_copies_in_published_splits_count_only_in_the_whole_splits_figure(tmp_path):
+    arrays = runs.arrays()
+    more, labels = examples(9, (8, 8, 3), seed=5)
+    for key, new in (("x", more), ("y", labels)):
+        copies = arrays[f"{key}_train"][:7]
+        arrays[f"{key}_test"] = np.concatenate([arrays[f"{key}_test"], copies])
+        arrays[f"{key}_validation"] = np.concatenate([new, copies])
+    arrays["y_test"][-7:] = (arrays["y_test"][-7:] + 1) % 3
+    np.savez(tmp_path / "data.npz", **arrays)
+    config, _, *flags = runs.flags(tmp_path / "data.npz", "")
+    outcome = command("compare", config, *flags, "--seeds=1", f"--workdir={tmp_path / 'grid'}")
+    folder = tmp_path / "grid" / "base" / "seed=0"
+    trained = hj.load(folder)
+    is_right = trained.scores(arrays["x_test"]).argmax(-1) == arrays["y_test"]
+    unseen, whole = is_right[:23].mean(), is_right.mean()
+    assert unseen != whole
+
+    (row,) = outcome.rows()
+    assert (row["Test %"], row["Whole split %"]) == (f"{100 * unseen:.2f}", f"{100 * whole:.2f}")
+    assert command("report", f"--workdir={folder}").status == 0
+    for shown in (
+        command("train", *runs.flags(tmp_path / "data.npz", folder)).out,
+        command("eval", f"--workdir={folder}").out,
+        text(read_page(folder / "report.html")),
+    ):
+        assert f"{unseen:.2%}" in shown and f"{whole:.2%} on all 30" in shown
+    loss = -np.log(trained.scores(more)[np.arange(9), labels]).mean()
+    (epoch,) = (epoch for epoch in trained.history if epoch["step"] == trained.step)
+    assert epoch["validation_loss"] == pytest.approx(loss, rel=1e-3)
 
 
 @pytest.mark.parametrize("roster", [None, b"", b"PK damaged"])
 def test_without_a_roster_a_changed_folder_is_refused(own, roster):
-    (own.run / "examples.npz").unlink()
-    if roster is not None:
-        (own.run / "examples.npz").write_bytes(roster)
+    for name in runs.RECORDS:
+        (own.run / name).unlink()
+        if roster is not None:
+            (own.run / name).write_bytes(roster)
     assert names(hj.load(own.run).evaluate().split) == own.test
     delete_one_a_class(own.data)
     assert_refused(command("eval", f"--workdir={own.run}"), "have changed since training")
-    assert "does not record whether" in evaluate(own.run, f"--data={own.data}")["data"]
+    outcome = command("eval", f"--workdir={own.run}", f"--data={own.data}")
+    assert_refused(outcome, "does not record which")
+    other = write_folder(own.data.with_name("other"), *examples(6, (8, 8, 3), seed=3))
+    assert "does not record whether" in evaluate(own.run, f"--data={other}")["data"]
 
 
 @pytest.mark.parametrize("has_roster", [True, False])
 def test_a_run_resumes_on_data_that_has_moved(unfinished, unbroken, source, train, has_roster):
     if not has_roster:
-        (unfinished / "examples.npz").unlink()
+        runs.forget_examples(unfinished)
     moved = shutil.copy(source, unfinished / "moved.npz")
     assert train(**{"data.source": moved}) == 0
     runs.assert_same_run(unfinished, unbroken)

@@ -71,7 +71,7 @@ def test_a_work_folder_never_runs_code_on_its_own_say(own_run, tmp_path, words, 
     assert not (tmp_path / "code.py.ran").exists()
 
 
-def test_another_model_or_an_edited_one_is_refused(own_run, unbroken, source, tmp_path):
+def test_another_model_or_an_edited_one_is_refused(own_run, unbroken, tmp_path):
     with refused("and not", "Squares"):
         hj.load(own_run, model=nets.Squares)
     with refused("hyperjax's qphm18"):
@@ -81,20 +81,20 @@ def test_another_model_or_an_edited_one_is_refused(own_run, unbroken, source, tm
     with refused("params/head/bias is (3,) in the checkpoint, and now absent"):
         hj.load(own_run, model=f"{edited}:Net")
 
-    edited.write_text(runs.NETS.read_text().replace("= 0.25", "= 0.5"))
-    assert hj.load(own_run, model=f"{edited}:Net").model.rate == 0.25
-    flags = own_flags(source, own_run, **{"model.name": f"{edited}:Net"})
-    assert_refused(command("train", *flags), "another config: model.rate was 0.25, now 0.5.")
+
+@pytest.mark.parametrize("key", ["label_smoothing", "mixup", "cutmix"])
+def test_soft_targets_that_the_loss_would_ignore_are_refused(key):
+    with refused("does not read batch.targets"):
+        hj.train({key: 0.1}, runs.arrays(), model=nets.Squares)
 
 
-def test_a_classifier_brings_its_loss_pictures_streams_and_state(tmp_path, caplog):
+def test_a_classifier_brings_its_loss_pictures_streams_and_state(tmp_path):
     def train():
-        overrides = {"epochs": 2, "batch_size": 20, "accumulate": 2, "label_smoothing": 0.1}
+        overrides = {"epochs": 2, "batch_size": 20, "accumulate": 2}
         given = {"model": nets.Squares, "optimiser": optax.lion, "schedule": lambda step: 0.01}
         return hj.train({}, runs.arrays(), workdir=tmp_path, overrides=overrides, **given)
 
     trained, state = train(), runs.last_state(tmp_path)
-    assert "does not read batch.targets" in caplog.text
     assert sorted(state["variables"]) == ["notes", "params"]
     notes = state["variables"]["notes"]
     assert notes["calls"] == len(set(notes["noise"][:12])) == 12  # 3 steps an epoch, of 2 parts.

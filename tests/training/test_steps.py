@@ -108,8 +108,7 @@ def test_the_average_is_what_is_validated_and_loaded(own_run):
         stored["variables"]["params"]["head"]["bias"] != trained.variables["params"]["head"]["bias"]
     )
     (epoch,) = (epoch for epoch in trained.history if epoch["step"] == trained.step)
-    validation = trained._held_out.own("validation")
-    assert trained.evaluate(validation).loss == pytest.approx(epoch["validation_loss"])
+    assert trained.evaluate_validation().loss == pytest.approx(epoch["validation_loss"])
 
 
 @pytest.mark.parametrize(

@@ -106,5 +106,6 @@ def test_a_stored_work_folder_opens_scores_and_resumes(stored, tmp_path):
     (tmp_path / "result.json").unlink()
     resumed = hj.train(config, dark_and_light(), workdir=tmp_path)
     assert resumed.history[0] == hj.load(stored).history[0]
-    assert_close(resumed.result["loss"], result["loss"])
+    # This data repeats itself, and formats 1 and 2 put the copies in the test split.
+    assert_close(resumed.result.get("whole_split", resumed.result)["loss"], result["loss"])
     assert_close(runs.last_state(tmp_path)["variables"], runs.last_state(stored)["variables"])

@@ -1,6 +1,7 @@
 """``init_from`` the hub, a folder saved from it, or a safetensors file."""
 
 import json
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -11,6 +12,7 @@ import pytest
 from huggingface_hub import errors
 from jax import lax
 from matplotlib import cbook
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import hyperjax as hj
@@ -117,7 +119,7 @@ def test_an_exported_file_gives_what_its_work_folder_does(tmp_path):
     folder = WorkFolder(Path(__file__).parents[1] / "training" / "stored" / "version1")
     run, file = folder.read_run(), tmp_path / "model.safetensors"
     best = Checkpoints(folder.checkpoints).best(folder.read_history())
-    file.write_bytes(shipped.Shipped(run, best, None).to_bytes({}))
+    file.write_bytes(shipped.Shipped(run, best, None).to_bytes({}, file))
     origin = origins.find(str(file))
     assert (origin.preprocessing, origin.class_names) == (run.preprocessing, ("dark", "light"))
     settings = resolve(run.config, {"init_from": file})
@@ -146,8 +148,53 @@ def test_what_cannot_be_started_from(saved, tmp_path):
 
 def test_without_a_network_the_way_round_is_named(monkeypatch):
     def download(*_, **__):
-        raise errors.LocalEntryNotFoundError("no connection")
+        raise errors.LocalEntryNotFoundError("no file") from OSError("certificate has expired")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with refused("hf download some/net model.safetensors config.json", "init_from=FOLDER"):
         start("hf:some/net")
+    with refused("certificate has expired"):
+        start("hf:some/net")
+
+
+def described(saved, folder, trained=None, **description):
+    shutil.copy(saved[0] / "model.safetensors", folder)
+    description |= {"architecture": "resnet18", "pretrained_cfg": TRAINED | (trained or {})}
+    (folder / "config.json").write_text(json.dumps(description))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("description", "phrase"),
+    [
+        ({"model_args": {"global_pool": "max"}}, "global_pool='max'"),
+        ({"global_pool": "avgmax"}, "global_pool='avgmax'"),
+        ({"model_args": {"act_layer": "silu"}}, "act_layer"),
+        ({"model_args": {"output_stride": 16}}, "output_stride"),
+        ({"model_args": {"block_args": {"attn_layer": "se"}}}, "block_args"),
+        ({"trained": {"crop_mode": "squash"}}, "crop_mode"),
+        ({"trained": {"interpolation": "nearest"}}, "interpolation"),
+    ],
+)
+def test_a_folder_that_asks_for_another_network_is_refused(saved, tmp_path, description, phrase):
+    with refused("config.json", phrase):
+        start(described(saved, tmp_path, **description))
+
+
+def test_the_head_follows_the_folders_own_class_order(saved, tmp_path):
+    harmless = {"model_args": {"drop_rate": 0.1, "global_pool": "avg"}}
+    folder = described(saved, tmp_path, label_names=list("cabed"), **harmless)
+    head = saved[1]["params"]["head"]
+    wanted = jax.tree.map(lambda array: array[..., [1, 2, 0, 4, 3]], head)
+    assert_close(start(folder, "abcde")["params"]["head"], wanted, 0)
+    assert "head" not in start(folder, "vwxyz")["params"]
+
+
+@pytest.mark.parametrize("method", ["bicubic", "bilinear"])
+def test_images_are_resized_as_the_folder_says(saved, tmp_path, method):
+    folder = described(saved, tmp_path, {"interpolation": method, "crop_pct": 1})
+    images = np.random.default_rng(0).integers(0, 256, (10, 40, 40, 3), np.uint8)
+    options = hj.data.Options(**transfer.inherited_options(resolve({"init_from": folder})))
+    dataset = hj.data.open_dataset({"x": images, "y": np.arange(10) % 2}, options)
+    wanted = Image.fromarray(images[0]).resize((16, 16), Image.Resampling[method.upper()])
+    assert np.array_equal(hj.data.read_images(images[:1], dataset.preprocessing)[0], wanted)

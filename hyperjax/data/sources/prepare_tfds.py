@@ -127,7 +127,10 @@ def prepare(tfds: Any, builder: Any, data_dir: Path, mirror: str) -> None:
         )
     except requests.RequestException as error:
         place = str(error.request.url) if error.request else mirror or "its server"
-        raise Refusal(f"Cannot download tfds:{builder.name} from {place}.\n{_LOCAL}") from None
+        cause = f"{type(error).__name__}: {error}"
+        raise Refusal(
+            f"Cannot download tfds:{builder.name} from {place}. {cause}\n{_LOCAL}"
+        ) from None
     except tfds.download.DownloadError as error:
         raise Refusal(f"Cannot download tfds:{builder.name}: {error}\n{_LOCAL}") from None
 

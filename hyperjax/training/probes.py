@@ -1,0 +1,158 @@
+"""Tells a user's own model or optimiser again by what it computes on fixed inputs.
+
+Their source would not do: a notebook has none, and an edit may be to a function that they call.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import flax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from hyperjax import data
+from hyperjax.models import classifier
+from hyperjax.training import optimisation, tuned_paths
+from hyperjax.training.steps import RawBatch, scored_batch
+
+Probe = dict[str, Any]
+_CONTRASTS = (1, 1 / 2, 1 / 4, 1 / 8)  # Faint noise gives scores that are not saturated.
+_LEAST_SCORE = 1e-30
+_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
+_OPTIMISER_STARTS, _OPTIMISER_STEPS = 8, 3
+
+
+class ModelProbe:
+    """What a model gives for a few examples of noise."""
+
+    def __init__(self, model: nn.Module, preprocessing: data.Preprocessing, classes: int) -> None:
+        self._model, self._preprocessing, self._classes = model, preprocessing, classes
+        self._in_use, self._in_training = jax.jit(self._scores), jax.jit(self._everything)
+
+    def measure(self, variables: Any) -> Probe:
+        with _exactly():
+            found = self._in_training(variables, self._examples())
+        return {"software": _software()} | {name: _listed(x) for name, x in found.items()}
+
+    def change(self, then: Probe, variables: Any, *, trains: bool) -> str:
+        """What differs from ``then``, or empty. Unless it ``trains``, only the scores count."""
+        function = self._in_training if trains else self._in_use
+        with _exactly():
+            lowered = function.lower(variables, self._examples())
+            now = lowered.compile()(variables, self._examples())
+        is_same_software = then["software"] == _software()
+        is_coarse = "f16" in lowered.as_text() or then["software"][0] != jax.default_backend()
+        tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+        # Another version of JAX or Flax may draw other dropout masks.
+        compared = ["scores", "losses", "training losses", "gradients", "running statistics"]
+        compared = [name for name in compared[: None if is_same_software else 2] if name in now]
+        return next((n for n in compared if _differs(then[n], now[n], tolerance)), "")
+
+    def _examples(self) -> RawBatch:
+        preprocessing, count = self._preprocessing, len(_CONTRASTS)
+        noise = _noise((count, *preprocessing.shape))
+        pixels = 0.5 + (noise.T * _CONTRASTS).T
+        default = (0, 255 if preprocessing.dtype == "uint8" else 1)
+        low, high = np.array(preprocessing.value_ranges or [default], np.float32).T
+        rows = np.arange(count, dtype=np.int32)
+        images = (low + (high - low) * pixels).astype(preprocessing.dtype)
+        return RawBatch(images, rows % self._classes, rows)  # type: ignore[arg-type]
+
+    def _scores(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
+        inputs = scored_batch(self._preprocessing, self._classes, raw).images
+        rngs = classifier.streams()
+        scores: Any = self._model.apply(variables, inputs, method=classifier.scores_of, rngs=rngs)
+        return {"scores": jnp.log(jnp.maximum(scores.astype(jnp.float32), _LEAST_SCORE))}
+
+    def _everything(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
+        batch = scored_batch(self._preprocessing, self._classes, raw)
+        apply: Any = functools.partial(
+            self._model.apply, method=classifier.losses_of, rngs=classifier.streams()
+        )
+        state = [name for name in variables if name != "params"]
+
+        def loss_of(params: Any) -> tuple[jax.Array, Any]:
+            (losses, _), after = apply(variables | {"params": params}, batch, True, mutable=state)
+            return losses.sum(), (losses, after)
+
+        gradients, (losses, after) = jax.grad(loss_of, has_aux=True)(variables["params"])
+        return self._scores(variables, raw) | {
+            "losses": apply(variables, batch, False)[0],
+            "training losses": losses,
+            "gradients": _norms(gradients),
+            "running statistics": _norms(after.get("batch_stats")),
+        }
+
+
+def optimiser_updates(
+    optimiser: optax.GradientTransformation, shapes: Any, total_steps: int
+) -> list[float]:
+    """How far a few steps down a bowl go, from starts all over the schedule."""
+
+    def loss_of(params: Any) -> jax.Array:
+        return optax.tree.norm(optax.tree.cast(params, jnp.float32), squared=True) / 2
+
+    def step(carry: Any, _: None) -> tuple[Any, jax.Array]:
+        params, state = carry
+        loss, gradients = jax.value_and_grad(loss_of)(params)
+        updates, state = optimisation.update(optimiser, gradients, state, params, loss, loss_of)
+        distance = optax.tree.norm(optax.tree.cast(updates, jnp.float32))
+        return (optax.apply_updates(params, updates), state), distance
+
+    def descend(start: jax.Array) -> jax.Array:
+        def advanced(path: Any, leaf: Any) -> Any:
+            is_count = jax.tree_util.keystr(path[-1:], simple=True) == "count"
+            return leaf + start.astype(leaf.dtype) if is_count else leaf
+
+        params = jax.tree.map(_wave, shapes)
+        state = jax.tree.map_with_path(advanced, optimiser.init(params))
+        return jax.lax.scan(step, (params, state), length=_OPTIMISER_STEPS)[1]
+
+    starts = np.linspace(0, min(total_steps, 2**30), _OPTIMISER_STARTS, False, dtype=np.int32)
+    with _exactly():
+        return _listed(jax.jit(lambda starts: jax.lax.map(descend, starts))(starts))
+
+
+def is_same_optimiser(then: list[float], now: list[float]) -> bool:
+    return not _differs(then, now, _TOLERANCE)
+
+
+@contextlib.contextmanager
+def _exactly() -> Iterator[None]:
+    """No layer is timed for this, and a GPU does not round to TF32."""
+    with tuned_paths.following({}), jax.default_matmul_precision("highest"):
+        yield
+
+
+def _software() -> list[str]:
+    return [jax.default_backend(), jax.__version__, flax.__version__]
+
+
+def _noise(shape: tuple[int, ...]) -> np.ndarray:
+    """In [-0.5, 0.5). NumPy promises the same raw bits in every version."""
+    return (np.random.PCG64(0).random_raw(shape) >> 40) / 2**24 - 0.5
+
+
+def _wave(like: Any) -> jax.Array:
+    return jnp.sin(jnp.arange(like.size) % 1009 + 1.0).reshape(like.shape).astype(like.dtype)
+
+
+def _norms(tree: Any) -> jax.Array:
+    leaves = jax.tree.leaves(tree)
+    return jnp.array([jnp.linalg.norm(jnp.abs(x).ravel().astype(jnp.float32)) for x in leaves])
+
+
+def _listed(values: Any) -> list[float]:
+    return np.nan_to_num(np.asarray(values, np.float32)).ravel().tolist()
+
+
+def _differs(then: list[float], now: Any, tolerance: float) -> bool:
+    old, new = np.array(then), np.array(_listed(now))
+    if old.shape != new.shape:
+        return True
+    return bool(np.any(np.abs(new - old) > tolerance * np.abs(old).max(initial=0)))
