@@ -123,6 +123,23 @@ def adjoint(algebra: Algebra) -> Algebra:
     return Algebra(f"adjoint {algebra.name}", algebra.rule.swapaxes(1, 2), swapped)
 
 
+def has_independent_parts(algebra: Algebra) -> bool:
+    """Whether some component of a product does not depend on some component of its input."""
+    return not algebra.rule.any(0).all()
+
+
+def mixes_independent_parts(algebra: Algebra) -> bool:
+    """Whether the factorisation joins two components that the rule does not, and then cancels.
+
+    The rounding errors of the one, which may be far larger, then reach the other.
+    """
+    if algebra.factorisation is None:
+        return False
+    weights, inputs, outputs = map(np.abs, algebra.factorisation)
+    joined = outputs @ inputs, weights.T @ inputs, weights.T @ outputs.T
+    return any(pairs[~algebra.rule.any(axis)].any() for axis, pairs in enumerate(joined))
+
+
 def _constant(values: ArrayLike, subject: str) -> np.ndarray:
     try:
         # Adding zero copies, and turns -0 into 0, so that equal arrays have equal bytes.

@@ -1,5 +1,7 @@
 """Algebras, against their textbook definitions and their laws."""
 
+import functools
+import itertools
 import pickle
 
 import numpy as np
@@ -128,3 +130,20 @@ def test_algebras_are_values():
 def test_a_bad_algebra_is_refused_when_it_is_made(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def built_in_algebras():
+    yield from (getattr(algebra, name) for name in algebra.__all__ if name.isupper())
+    signatures = itertools.product(range(5), repeat=3)
+    yield from (algebra.clifford(*each) for each in signatures if sum(each) <= 4)
+    for squares in itertools.product([-1, 0, 1, 1e-6], repeat=3):
+        yield functools.reduce(algebra.cayley_dickson, squares, algebra.REAL)
+
+
+def test_no_built_in_factorisation_has_a_large_term_where_the_rule_has_none():
+    """Each pair of components that meets in a product meets as strongly in the rule."""
+    for each in filter(lambda each: each.factorisation, built_in_algebras()):
+        weights, inputs, outputs = map(np.abs, each.factorisation)
+        terms = np.einsum("rc,or,ri->coi", weights, outputs, inputs)
+        for axis in range(3):
+            assert (terms.max(axis) <= 3 * np.abs(each.rule).max(axis)).all(), each
