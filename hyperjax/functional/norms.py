@@ -70,21 +70,21 @@ class Norm(NamedTuple):
         _require_like(owner, x, {"bias": bias}, {"bias": fresh["mean"]})
 
         mean, spread = running["mean"], running[self.spread]
+        kept = None if mask is None else _kept(owner, mask, x, n)
         if not use_running_average:
             measure = functools.partial(self._measure, axis_name=axis_name)
-            mean, spread, counts = automatic(measure, 0)(parts, _kept(owner, mask, x, n))
+            mean, spread, counts = automatic(measure, 0)(parts, kept)
             rates = (1 - momentum) * (counts > 0)
             running = {
                 "mean": _moved(running["mean"], mean, jnp.tile(rates, n)),
                 self.spread: _moved(running[self.spread], spread, _per_number(rates, spread)),
             }
         normalise = functools.partial(self._normalise, epsilon=epsilon)
-        y = sharded_like(automatic(normalise, -2)(parts, mean, spread, scale), x)
-        y = y if bias is None else y + bias
+        y = sharded_like(automatic(normalise, -2)(parts, kept, mean, spread, scale, bias), x)
         return y.astype(result_type(dtype, x, scale, bias)), running
 
     def _measure(
-        self, parts: jax.Array, kept: jax.Array, axis_name: str | None
+        self, parts: jax.Array, kept: jax.Array | None, axis_name: str | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The mean, the spread, and how many positions they cover for each number."""
 
@@ -92,7 +92,8 @@ class Norm(NamedTuple):
             return total if axis_name is None else lax.psum(total, axis_name)
 
         rows = lax.collapse(parts[None], 0, parts.ndim - 1)
-        kept = jnp.broadcast_to(kept, parts[..., :1, :].shape).reshape(rows[:, :1].shape)
+        kept = jnp.broadcast_to(True if kept is None else kept, parts[..., :1, :].shape)
+        kept = kept.reshape(rows[:, :1].shape)
         counts = over_devices(kept.sum((0, 1), dtype=rows.real.dtype))
         mean = over_devices(jnp.where(kept, rows, 0).sum(0)) / jnp.maximum(counts, 1)
         # Centring first costs a second pass, but a large mean then cannot drown the spread.
@@ -102,13 +103,23 @@ class Norm(NamedTuple):
     def _normalise(
         self,
         parts: jax.Array,
+        kept: jax.Array | None,
         mean: jax.Array,
         spread: jax.Array,
         scale: jax.Array | None,
+        bias: jax.Array | None,
         epsilon: float,
     ) -> jax.Array:
-        centred = parts - mean.reshape(parts.shape[-2:])
-        return join_components(self.divide(centred, spread, scale, epsilon))
+        def of(parts: jax.Array) -> jax.Array:
+            centred = parts - mean.reshape(parts.shape[-2:])
+            y = join_components(self.divide(centred, spread, scale, epsilon))
+            return y if bias is None else y + bias
+
+        if kept is None:
+            return of(parts)
+        # A masked NaN skips the arithmetic, or it would reach all gradients through the spread.
+        is_used = kept | jnp.isfinite(parts)
+        return jnp.where(join_components(is_used), of(jnp.where(is_used, parts, 0)), jnp.nan)
 
 
 def whitening_batch_norm(
@@ -186,9 +197,9 @@ def _require_like(
             )
 
 
-def _kept(owner: str, mask: ArrayLike | None, x: jax.Array, n: int) -> jax.Array:
+def _kept(owner: str, mask: ArrayLike, x: jax.Array, n: int) -> jax.Array:
     """Which numbers count, in a shape that broadcasts to ``(..., 1, numbers)``."""
-    kept = jnp.atleast_1d(jnp.asarray(True if mask is None else mask, bool))
+    kept = jnp.atleast_1d(jnp.asarray(mask, bool))
     sizes = zip(kept.shape[::-1], x.shape[::-1], strict=False)
     if kept.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(f"{owner}: mask must broadcast to {x.shape}; got {kept.shape}.")

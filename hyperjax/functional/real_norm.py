@@ -15,9 +15,10 @@ def measure(
     if mask is not None and mask.shape != x.shape[:1]:
         raise ValueError(f"mask must have the shape {x.shape[:1]}; got {mask.shape}.")
     pixels = tuple(range(1, x.ndim - 1))
-    weights = jnp.ones(x.shape[0], x.dtype) if mask is None else mask.astype(x.dtype)
+    kept = jnp.ones(x.shape[0], bool) if mask is None else mask.astype(bool)
     moments = jnp.stack([x.mean(pixels), jnp.square(x).mean(pixels)])
-    sums = jnp.sum(moments * weights[:, None], 1), weights.sum()
+    # A weight of zero would not keep a NaN out.
+    sums = jnp.where(kept[:, None], moments, 0).sum(1), kept.sum(dtype=moments.real.dtype)
     if axis_name is not None:
         sums = lax.psum(sums, axis_name)
     mean, square = sums[0] / jnp.maximum(sums[1], 1)
