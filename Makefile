@@ -13,7 +13,7 @@ CHECK_SOURCES := tests/native/check_kernels.cc $(filter-out %/bindings.cc,$(wild
 CHECK_FLAGS := -std=c++17 -Wall -Wextra -Werror -pthread -I$(KERNELS) $(CHECK_SOURCES)
 ARM_CXX ?= aarch64-linux-gnu-g++
 
-.PHONY: quickstart install install-torch test test-slow test-newest test-sanitized test-arm
+.PHONY: quickstart install install-torch test test-slow test-newest test-sanitized test-races test-arm
 .PHONY: lint docs bench gpu-compile gpu-check
 
 quickstart: install
@@ -43,6 +43,12 @@ test-sanitized:
 	$(CXX) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all $(CHECK_FLAGS) -o build/check \
 		$$(for flag in avx2 fma avx512f; do grep -qsw $$flag /proc/cpuinfo && echo -m$$flag; done)
 	build/check 300
+
+# ThreadSanitizer needs its memory at fixed addresses, so their randomisation is off where it may be.
+test-races:
+	mkdir -p build
+	$(CXX) -O1 -g -fsanitize=thread $(CHECK_FLAGS) -o build/check-races
+	TSAN_OPTIONS=halt_on_error=1 $$(setarch -R true 2>/dev/null && echo setarch -R) build/check-races 40
 
 test-arm:
 	mkdir -p build

@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from hyperjax.checks import require_multiple
-from hyperjax.functional.operands import Operands, expanded, require_feature_axis
+from hyperjax.functional.operands import Operands, expanded, masked, require_feature_axis
 from hyperjax.functional.rules import Rule, RuleLike, as_rule
 from hyperjax.functional.windows import ConvWindow, Padding, Sizes, TransposedWindow, Window
 from hyperjax.ops.finish import Finish
@@ -55,6 +55,7 @@ def conv(
     input_dilation: Sizes = 1,
     kernel_dilation: Sizes = 1,
     feature_group_count: int = 1,
+    mask: ArrayLike | None = None,
     method: str = "auto",
     bias: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -72,7 +73,8 @@ def conv(
     known, kernel = _checked("conv", rule, kernel, has_window=True)
     shared = kernel.shape[1:-2], strides, padding, kernel_dilation, feature_group_count
     window = ConvWindow("conv", *shared, input_dilation=input_dilation)
-    operands = Operands("conv", known, kernel, _array(bias), method, dtype, precision)
+    kernel = masked("conv", kernel, mask)
+    operands = Operands("conv", known, kernel, _array(bias), method, dtype, precision, mask=mask)
     return apply_conv(jnp.asarray(x), _oriented(operands, window), window)
 
 
@@ -85,6 +87,7 @@ def conv_transpose(
     *,
     kernel_dilation: Sizes = 1,
     feature_group_count: int = 1,
+    mask: ArrayLike | None = None,
     transpose_kernel: bool = False,
     method: str = "auto",
     bias: ArrayLike | None = None,
@@ -104,7 +107,8 @@ def conv_transpose(
     known, kernel = _checked(owner, rule, kernel, has_window=True)
     shared = kernel.shape[1:-2], strides, padding, kernel_dilation, feature_group_count
     window = TransposedWindow(owner, *shared, transpose_kernel=transpose_kernel)
-    operands = Operands(owner, known, kernel, _array(bias), method, dtype, precision)
+    kernel = masked(owner, kernel, mask)
+    operands = Operands(owner, known, kernel, _array(bias), method, dtype, precision, mask=mask)
     return apply_conv_transpose(jnp.asarray(x), _oriented(operands, window), window)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hyperjax.algebra import REAL
 from hyperjax.checks import require_multiple
@@ -38,6 +39,20 @@ def require_features(owner: str, x: Any, features: int, n: int = 1) -> None:
         raise ValueError(f"{owner} takes {features} input features; got shape {x.shape}.")
 
 
+def masked(owner: str, kernel: jax.Array, mask: ArrayLike | None) -> jax.Array:
+    if mask is None:
+        return kernel
+    mask = jnp.asarray(mask, kernel.dtype)
+    sizes = zip(mask.shape[::-1], kernel.shape[::-1], strict=False)
+    # A mask with fewer axes is refused, lest a window's mask be broadcast along the channels.
+    if kernel.ndim - mask.ndim not in (0, 1) or any(m not in (1, k) for m, k in sizes):
+        raise ValueError(
+            f"{owner}: mask must have shape {kernel.shape[1:]} or {kernel.shape}, where any size "
+            f"may be 1; got {mask.shape}."
+        )
+    return kernel * mask
+
+
 def expanded(rule: Rule, kernel: jax.Array, groups: int = 1) -> jax.Array:
     """The real kernel. With groups, its outputs come group by group."""
     expand = rotation_kernel if rule.rotates else block.block_kernel
@@ -52,6 +67,7 @@ class Operands:
         owner: The layer or the function, for messages.
         kernel: ``(n, *window, in / (n · groups), out / n)``.
         is_initializing: Whether only the shape of the result matters.
+        mask: What the kernel has been multiplied by.
     """
 
     owner: str
@@ -63,6 +79,7 @@ class Operands:
     precision: lax.PrecisionLike = None
     is_initializing: bool = False
     store: Store | None = None
+    mask: ArrayLike | None = None
 
     @property
     def n(self) -> int:
@@ -128,8 +145,9 @@ class Operands:
     def _planned(self, x: jax.Array, geometry: Geometry) -> tuple[jax.Array, jax.Array, plan.Plan]:
         """The rule's tensor and the kernel, in the types that suit ``x``, and the path."""
         inputs, outputs = x.shape[-1] // geometry.groups, self.features // geometry.groups
+        mask_shape = None if self.mask is None else (1, *np.shape(self.mask))[-self.kernel.ndim :]
         problem = plan.Problem(
-            x.shape[0], inputs, outputs, geometry, self.rule.algebra, self.n, x.dtype
+            x.shape[0], inputs, outputs, geometry, self.rule.algebra, self.n, x.dtype, mask_shape
         )
         kernel = jnp.asarray(self.kernel, x.dtype)
         # Left to JAX, an algebra's array keeps the type of its first use, under x64 or not.

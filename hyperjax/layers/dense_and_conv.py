@@ -9,9 +9,8 @@ import jax
 from jax.typing import ArrayLike
 
 from hyperjax.functional import linear
-from hyperjax.functional.operands import require_feature_axis
+from hyperjax.functional.operands import Operands, masked, require_feature_axis
 from hyperjax.functional.windows import ConvWindow, Padding, Sizes, TransposedWindow
-from hyperjax.layers import parameters
 from hyperjax.layers.base import Layer
 
 
@@ -45,7 +44,11 @@ class _Windowed(Layer):
 
     @nn.nowrap
     def _masked(self, kernel: jax.Array) -> jax.Array:
-        return parameters.masked(self._label(), kernel, self.mask)
+        return masked(self._label(), kernel, self.mask)
+
+    @nn.nowrap
+    def _unbiased(self, inputs: int, outputs: int) -> Operands:
+        return dataclasses.replace(super()._unbiased(inputs, outputs), mask=self.mask)
 
     @nn.nowrap
     def _shared(self) -> tuple[Any, ...]:

@@ -18,38 +18,56 @@ VARIABLE = "HYPERJAX_KERNELS"
 _BASELINE = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "baseline"
 # From the least to the best. Each is the same source, compiled to a library of its own.
 _INSTRUCTION_SETS = (_BASELINE, "avx2", "avx512")
+_LIMITS = ("none", *_INSTRUCTION_SETS)
 
-
-def _open(name: str) -> ctypes.CDLL | None:
-    spec = importlib.util.find_spec(f"hyperjax.native._{name}")
-    return ctypes.CDLL(spec.origin) if spec else None
+# `hyperjax_interface` in bindings.cc. A checkout may still hold a library built from older sources.
+_INTERFACE = 1
 
 
 @functools.cache
+def _open(name: str) -> ctypes.CDLL | str:
+    """The library, or why it cannot serve."""
+    spec = importlib.util.find_spec(f"hyperjax.native._{name}")
+    if spec is None:
+        return "the native kernels were not built: install a C++17 compiler, then hyperjax again"
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        return f"the native kernels cannot be loaded ({error}): install hyperjax again"
+    if not hasattr(library, "hyperjax_interface") or library.hyperjax_interface() != _INTERFACE:
+        return "the native kernels were built for another version: install hyperjax again"
+    return library
+
+
 def usable() -> dict[str, ctypes.CDLL]:
-    """The libraries that were built and that this processor runs, from the least to the best."""
+    """The libraries that load and that this processor runs, from the least to the best."""
     baseline = _open(_BASELINE)
-    if baseline is None:
+    if isinstance(baseline, str):
         return {}
     supported = _INSTRUCTION_SETS[: 1 + baseline.hyperjax_instruction_sets()]
-    return {name: library for name in supported if (library := _open(name))}
+    return {name: library for name in supported if not isinstance(library := _open(name), str)}
+
+
+def _limit() -> str:
+    limit = os.environ.get(VARIABLE, "").strip().lower() or _LIMITS[-1]
+    if limit not in _LIMITS:
+        raise UserError(f"{VARIABLE} must be one of {', '.join(_LIMITS)}; got {limit!r}.")
+    return limit
 
 
 def in_use() -> str | None:
     """The instruction set whose kernels are called, or None if the JAX paths must serve."""
-    limit = os.environ.get(VARIABLE, "").strip().lower() or _INSTRUCTION_SETS[-1]
-    limits = ("none", *_INSTRUCTION_SETS)
-    if limit not in limits:
-        raise UserError(f"{VARIABLE} must be one of {', '.join(limits)}; got {limit!r}.")
-    allowed = [name for name in usable() if limits.index(name) <= limits.index(limit)]
+    if (limit := _limit()) == "none":
+        return None
+    allowed = [name for name in usable() if _LIMITS.index(name) <= _LIMITS.index(limit)]
     return allowed[-1] if allowed else None
 
 
 def why_absent() -> str:
     """The reason that `in_use` gives None, with the remedy."""
-    if usable():
+    if _limit() == "none":
         return f"{VARIABLE}=none turns the native kernels off"
-    return "the native kernels were not built: install a C++17 compiler, then hyperjax again"
+    return str(_open(_BASELINE))
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from hyperjax.functional import linear
+from hyperjax.functional.operands import Operands, masked
 from hyperjax.functional.windows import ConvWindow, Padding, Sizes, TransposedWindow, Window
-from hyperjax.layers import parameters
 from hyperjax.nnx.base import Layer, with_fields
 
 
@@ -48,7 +48,10 @@ class _Windowed(Layer):
         raise TypeError(f"{type(self).__name__} has no window.")
 
     def _kernel(self, *arguments: Any, **options: Any) -> jax.Array:
-        return parameters.masked(self._label(), super()._kernel(*arguments, **options), self.mask)
+        return masked(self._label(), super()._kernel(*arguments, **options), self.mask)
+
+    def _operands(self, in_features: int | None = None) -> Operands:
+        return dataclasses.replace(super()._operands(in_features), mask=self.mask)
 
     def _shared(self) -> tuple[Any, ...]:
         sizes = self.kernel_size, self.strides, self.padding, self.kernel_dilation

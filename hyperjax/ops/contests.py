@@ -31,6 +31,7 @@ def for_product(
         f"{problem.inputs} to {problem.outputs} channels",
         *([f"{geometry.groups} groups"] if geometry.groups > 1 else []),
         *([" × ".join(map(_describe, geometry.axes))] if geometry.axes else []),
+        *([f"mask {problem.mask_shape}"] if problem.mask_shape else []),
     ]
     operands = [x, kernel] if algebra else [x, kernel, rule]
     methods = plan.candidates(problem)

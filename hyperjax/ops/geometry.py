@@ -37,5 +37,16 @@ class Geometry(NamedTuple):
         return not all(isinstance(axis.size, numbers.Integral) for axis in self.axes)
 
     @property
+    def may_be_causal(self) -> bool:
+        """Whether the padding suits a layer that must not see ahead, not even by its rounding.
+
+        A series may also have been padded beforehand, or be cropped afterwards.
+        """
+        if len(self.axes) == 1:
+            (axis,) = self.axes
+            return not any(axis.padding) or max(axis.padding) >= axis.window - 1
+        return any(0 == axis.padding[1] < axis.window - 1 <= axis.padding[0] for axis in self.axes)
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.window for axis in self.axes)

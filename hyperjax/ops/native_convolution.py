@@ -1,18 +1,28 @@
 """One convolution, by its definition and as calls to the native kernels."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.native import library
 from hyperjax.native.primitive import Arrays, Shape
 from hyperjax.ops import block
 from hyperjax.ops.geometry import Axis, Geometry
-from hyperjax.ops.native_layout import REAL_PRODUCT, Folding, describe
+from hyperjax.ops.native_layout import (
+    LOCAL_TILE,
+    REAL_PRODUCT,
+    Folding,
+    Layout,
+    as_arguments,
+    describe,
+)
+from hyperjax.ops.outliers import has_masked_tap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +30,14 @@ class Convolution:
     """A product over up to two axes, whose kernel has the shape ``(n, *window, inputs, outputs)``.
 
     With an ``algebra``, which is `REAL` or has a factorisation, its weights are the kernel alone.
-    Without one, they are the kernel and a rule.
+    Without one, they are the kernel and a rule. A tile has up to ``largest_tile`` outputs a side.
     """
 
     geometry: Geometry
     algebra: Algebra | None
     kernel_shape: Shape
     precision: lax.PrecisionLike
+    largest_tile: int
 
     def shape(self, array: str, batch: int) -> Shape:
         """That of the "input", the "output" or the "kernel"."""
@@ -50,11 +61,11 @@ class Convolution:
         self, x: jax.Array, weights: Arrays, finish: Arrays = (), relu: bool = False
     ) -> jax.Array:
         """``finish`` holds a scale, a shift and perhaps a residual."""
-        operands = [self._fold("input", x), *self._fold_weights(weights), *map(jnp.ravel, finish)]
+        operands = [self._fold("input", x), *self._filters(weights), *map(jnp.ravel, finish)]
         return self._call("output", x, operands, transposed=False, relu=relu)[0]
 
     def input_gradient(self, gradient: jax.Array, weights: Arrays) -> jax.Array:
-        operands = [self._fold("output", gradient), *self._fold_weights(weights)]
+        operands = [self._fold("output", gradient), *self._filters(weights)]
         return self._call("input", gradient, operands, transposed=True)[0]
 
     def weight_gradients(self, x: jax.Array, gradient: jax.Array, weights: Arrays = ()) -> Arrays:
@@ -77,7 +88,20 @@ class Convolution:
     def _fold_weights(self, weights: Arrays) -> list[jax.Array]:
         return [self._fold("kernel", weights[0]), *weights[1:]]
 
-    def _call(self, wanted: str, images: jax.Array, operands: Arrays, **options: Any) -> Arrays:
+    def _filters(self, weights: Arrays) -> list[ArrayLike]:
+        """Whether a tap is masked, which folding would hide, and then the folded weights."""
+        by_tap = weights[0].reshape(self.kernel_shape[0], -1, *self.kernel_shape[-2:])
+        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(by_tap)
+        return [is_masked, *self._fold_weights(weights)]
+
+    def _layouts(self, batch: int) -> list[Layout]:
+        """The fastest and, unless it has one output a tile, those for outliers and for masks."""
+        product = (self.algebra and self.algebra.factorisation) or REAL_PRODUCT
+        up_to = functools.partial(describe, self._folding.folded_axes, product, batch)
+        fast = up_to(self.largest_tile)
+        return [fast] if max(fast.tiles) == 1 else [fast, up_to(LOCAL_TILE), up_to(1)]
+
+    def _call(self, wanted: str, images: jax.Array, operands: list[Any], **options: Any) -> Arrays:
         def fold(array: jax.Array) -> jax.Array:
             return self._fold(wanted, array)
 
@@ -85,17 +109,16 @@ class Convolution:
         shapes = [jax.eval_shape(fold, result).shape]
         if wanted == "kernel" and not self.algebra:
             shapes.append(3 * self.kernel_shape[:1])
-        product = (self.algebra and self.algebra.factorisation) or REAL_PRODUCT
-        source, target, filters = describe(self._folding.folded_axes, product, len(images))
+        layouts = self._layouts(len(images))
         if wanted == "input":
-            source, target = target, source
+            layouts = [layout.transposed() for layout in layouts]
+        matrices, grids = as_arguments(layouts)
         found, *rule_gradient = library.call(
             "kernel_gradient" if wanted == "kernel" else "convolve",
             shapes,
-            [*source.matrices, *target.matrices, *filters, *operands],
-            source=source.grid,
-            target=target.grid,
+            [*matrices, *operands],
             has_rule=not self.algebra,
+            **grids,
             **options,
         )
         return [*jax.linear_transpose(fold, result)(found), *rule_gradient]

@@ -11,7 +11,7 @@ from hyperjax.native import library
 from hyperjax.native.primitive import Arrays, Shape, Tangents
 from hyperjax.native.weighted import Weighted
 from hyperjax.ops.capsule_front import front_axes, plain_front
-from hyperjax.ops.native_layout import REAL_PRODUCT, Folding, describe
+from hyperjax.ops.native_layout import REAL_PRODUCT, Folding, as_arguments, describe
 from hyperjax.ops.sharding import sharded_by_example
 
 # The kernel wants the dense layer's outputs in whole cache lines.
@@ -35,7 +35,8 @@ def _call(operands: Arrays, gradient: jax.Array | None = None) -> Arrays:
     images, kernel, bias, dense = (operand.astype(jnp.float32) for operand in operands)
     axes, (batch, *_, channels), outputs = front_axes(images, kernel), images.shape, dense.shape[1]
     folding = Folding.of(axes, channels)
-    source, target, filters = describe(folding.folded_axes, REAL_PRODUCT, batch)
+    # Every result reads all of its image, so no outlier has a window to keep to.
+    matrices, grids = as_arguments([describe(folding.folded_axes, REAL_PRODUCT, batch)])
 
     def padded(matrix: jax.Array) -> jax.Array:
         return jnp.pad(matrix, [(0, 0), (0, -outputs % _LINE)])
@@ -45,8 +46,7 @@ def _call(operands: Arrays, gradient: jax.Array | None = None) -> Arrays:
         return [folding.kernel(kernel[None]), bias, by_pixel]
 
     weights, restore = jax.vjp(arranged, kernel, bias, dense)
-    given = [*source.matrices, *target.matrices, *filters, folding.input(images, 1), *weights]
-    grids = {"source": source.grid, "target": target.grid}
+    given = [*matrices, folding.input(images, 1), *weights]
     if gradient is None:
         (result,) = library.call("front", [(batch, weights[2].shape[-1])], given, **grids)
         return [result[:, :outputs]]

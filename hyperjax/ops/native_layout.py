@@ -7,7 +7,8 @@ which take the input, the output and the kernel to the operands of the same prod
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,9 @@ _LONGEST_RUN, _SHORT_RUN = 5, 3
 # Transforming a kernel costs about as much as multiplying this many tiles by it.
 _KERNEL_COST = 6
 _THIN = 8
+# In a tile of two outputs, all but the first and the last point read only pixels that both windows
+# hold. So each output is made of its own window alone.
+LOCAL_TILE = 2
 
 
 class Side(NamedTuple):
@@ -46,17 +50,37 @@ class Layout(NamedTuple):
     input: Side
     output: Side
     kernel: tuple[np.ndarray, ...]
+    tiles: tuple[int, ...]
+
+    def transposed(self) -> "Layout":
+        """That of the input's gradient."""
+        return self._replace(input=self.output, output=self.input)
 
 
-def describe(axes: tuple[Axis, Axis], algebra: Factorisation, batch: int) -> Layout:
+def as_arguments(layouts: Sequence[Layout]) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A kernel's first operands, and its attributes."""
+    matrices = [[*each.input.matrices, *each.output.matrices, *each.kernel] for each in layouts]
+    grids = {
+        "source": np.concatenate([each.input.grid for each in layouts]),
+        "target": np.concatenate([each.output.grid for each in layouts]),
+    }
+    return list(itertools.chain(*matrices)), grids
+
+
+def describe(
+    axes: tuple[Axis, Axis], algebra: Factorisation, batch: int, largest_tile: int = MOST_POINTS
+) -> Layout:
     """The layout with the fewest multiplications."""
 
+    def transforms(axis: Axis, tile: int) -> Transforms:
+        return _transforms(axis.window, axis.stride, tile)
+
     def cost(tiles: tuple[int, ...]) -> int:
-        points = math.prod(len(each.weights) for each in map(_transforms, axes, tiles))
+        points = math.prod(len(each.weights) for each in map(transforms, axes, tiles))
         return points * (batch * math.prod(map(_count, axes, tiles)) + _KERNEL_COST)
 
-    tiles = min(itertools.product(*map(_tile_sizes, axes)), key=cost)
-    down, across = map(_transforms, axes, tiles)
+    tiles = min(itertools.product(*(_tile_sizes(axis, largest_tile) for axis in axes)), key=cost)
+    down, across = map(transforms, axes, tiles)
     pairs = list(zip(axes, tiles, strict=True))
     input_grid = [
         (_count(axis, tile), -axis.padding[0], tile * axis.stride) for axis, tile in pairs
@@ -67,6 +91,7 @@ def describe(axes: tuple[Axis, Axis], algebra: Factorisation, batch: int) -> Lay
         Side((down.inputs, across.inputs, inputs), _flat(input_grid)),
         Side((down.outputs.T, across.outputs.T, outputs.T), _flat(output_grid)),
         (down.weights, across.weights, weights),
+        tiles,
     )
 
 
@@ -90,24 +115,28 @@ def _count(axis: Axis, tile: int) -> int:
     return math.ceil(axis.outputs / tile)
 
 
-def _runs(axis: Axis) -> list[range]:
+def _runs(window: int, stride: int) -> list[range]:
     """Runs of taps a stride apart. Each is a convolution with stride 1 of every such pixel."""
-    phases = [range(first, axis.window, axis.stride) for first in range(axis.stride)]
+    phases = [range(first, window, stride) for first in range(stride)]
     size = _SHORT_RUN if len(phases[0]) > _LONGEST_RUN else _LONGEST_RUN
     return [taps[start : start + size] for taps in phases for start in range(0, len(taps), size)]
 
 
-def _tile_sizes(axis: Axis) -> range:
-    longest = len(_runs(axis)[0])
-    return range(1, 2 if longest == 1 else MOST_POINTS - longest + 2)
+def _tile_sizes(axis: Axis, largest: int) -> list[int]:
+    longest = len(_runs(axis.window, axis.stride)[0])
+    sizes = range(1, 2 if longest == 1 else MOST_POINTS - longest + 2)
+    # Half a local tile would read pixels past the last window, for the kernel's gradient.
+    end = (axis.outputs - 1) * axis.stride + axis.window - axis.padding[0]
+    overreaches = axis.outputs % LOCAL_TILE and end < axis.size
+    return [size for size in sizes if size <= largest and not (size == LOCAL_TILE and overreaches)]
 
 
-@functools.cache
-def _transforms(axis: Axis, tile: int) -> Transforms:
+@functools.lru_cache(64)
+def _transforms(window: int, stride: int, tile: int) -> Transforms:
     """Winograd's transforms for each run of taps, one below another."""
-    taps, pixels = np.eye(axis.window), np.eye((tile - 1) * axis.stride + axis.window)
+    taps, pixels = np.eye(window), np.eye((tile - 1) * stride + window)
     weights, inputs, outputs = [], [], []
-    for run in _runs(axis):
+    for run in _runs(window, stride):
         points = tile + len(run) - 1
         if 1 in (tile, len(run)):
             each = Transforms(np.ones((points, 1)), np.eye(points), np.ones((1, points)))
@@ -136,12 +165,7 @@ class Folding(NamedTuple):
     @classmethod
     def of(cls, axes: tuple[Axis, Axis], channels: int) -> "Folding":
         """``channels`` counts the input's, in one component."""
-
-        def runs(axis: Axis) -> list[range]:
-            is_long = axis.window > _SHORT_RUN and len(_runs(axis)) > 1
-            return _runs(axis) if is_long and channels <= _THIN else []
-
-        return cls(axes, tuple(map(runs, axes)))
+        return cls(axes, tuple(folded_runs(axis, channels) for axis in axes))
 
     @property
     def folded_axes(self) -> tuple[Axis, Axis]:
@@ -154,19 +178,32 @@ class Folding(NamedTuple):
     def input(self, x: jax.Array, n: int) -> jax.Array:
         x = x.reshape(*x.shape[:3], n, -1)
         for index, (axis, folded) in enumerate(zip(self.axes, self.folded_axes, strict=True)):
-            x = _copies(x, index + 1, self.runs[index], axis.padding[0], folded.size, -1)
+            x = _copies(x, index + 1, self.runs[index], axis.padding[0], folded.size)
         return x.reshape(*x.shape[:3], -1)
 
     def kernel(self, kernel: jax.Array) -> jax.Array:
-        for index, folded in enumerate(self.folded_axes):
-            kernel = _copies(kernel, index + 1, self.runs[index], 0, folded.window, 3)
+        for index, runs in enumerate(self.runs):
+            kernel = _taps_to_channels(kernel, index + 1, runs)
         return kernel
 
 
-def _copies(
-    x: jax.Array, axis: int, runs: list[range], before: int, size: int, joined: int
-) -> jax.Array:
-    """``size`` entries along ``axis`` from the start of each run, side by side along ``joined``."""
+def folded_runs(axis: Axis, channels: int) -> list[range]:
+    """The runs of a `Folding`, which have one length.
+
+    A short one takes in taps of the run before it. Taps past the window would let a NaN through.
+    """
+    runs = _runs(axis.window, axis.stride)
+    if axis.window <= _SHORT_RUN or len(runs) == 1 or channels > _THIN:
+        return []
+    length = min(len(runs[0]), max(1, axis.window // axis.stride))
+    phases = [range(first, axis.window, axis.stride) for first in range(axis.stride)]
+    return [
+        taps[: start + length][-length:] for taps in phases for start in range(0, len(taps), length)
+    ]
+
+
+def _copies(x: jax.Array, axis: int, runs: list[range], before: int, size: int) -> jax.Array:
+    """``size`` pixels along ``axis`` from the start of each run, side by side in the channels."""
     if not runs:
         return x
     stride = runs[0].step
@@ -175,4 +212,16 @@ def _copies(
     edges[axis] = (before, end - before - x.shape[axis], 0)
     padded = lax.pad(x, x.dtype.type(0), edges)
     ends = [(run.start, run.start + size * stride) for run in runs]
-    return jnp.concatenate([lax.slice_in_dim(padded, *each, stride, axis) for each in ends], joined)
+    return jnp.concatenate([lax.slice_in_dim(padded, *each, stride, axis) for each in ends], -1)
+
+
+def _taps_to_channels(kernel: jax.Array, axis: int, runs: list[range]) -> jax.Array:
+    """The kernel for `_copies`. A tap that two runs hold is zero in the second."""
+    if not runs:
+        return kernel
+    taps = np.array(runs)
+    first = np.unique(taps, return_index=True)[1]
+    once = np.full(taps.shape, kernel.shape[axis])
+    once.flat[first] = taps.flat[first]
+    by_run = jnp.take(kernel, once, axis, mode="fill", fill_value=0)
+    return lax.collapse(jnp.moveaxis(by_run, axis, 3), 3, 5)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from hyperjax.algebra import REAL, Algebra
+from hyperjax.algebra.core import has_independent_parts, mixes_independent_parts
 from hyperjax.errors import UserError
 from hyperjax.native import library
 from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.native_layout import LOCAL_TILE, folded_runs
 from hyperjax.ops.winograd import MOST_POINTS, Tiling
 
 METHODS = (
@@ -39,6 +41,9 @@ _LANES, _SPREAD_COST = 16, 4
 # XLA is faster for a rule of more components, and for a large matrix that meets only a few rows.
 _MOST_NATIVE_COMPONENTS = 8
 _LARGE_KERNEL, _LEAST_NATIVE_ROWS = 128 * 128, 256
+# The transforms grow with the square of a window, and a thin layer's input is copied for each run
+# of its taps. Beyond these, XLA's convolution is about as fast, and starts much sooner.
+_LONGEST_WINDOW, _MOST_FOLDED_RUNS = 128, 8
 # How many times smaller than the block kernel the expanded input must be, to take its place.
 _UNEXPANDED_MARGIN = 4
 # The batch goes through in chunks whose tiles are about this large, so that they stay in cache.
@@ -55,6 +60,7 @@ class Plan(NamedTuple):
         cpu_only: Whether other platforms take the block kernel instead.
         unexpanded: Whether a dense layer applies its rule to the input, and not to the kernel.
         in_panels: Whether a dense layer's factorised weights are laid out for a loop's kernel.
+        largest_tile: The most outputs along an axis that the compiled kernels may choose.
     """
 
     tiles: tuple[int, ...] | None = None
@@ -63,6 +69,7 @@ class Plan(NamedTuple):
     cpu_only: bool = False
     unexpanded: bool = False
     in_panels: bool = False
+    largest_tile: int = MOST_POINTS
 
     def for_default_device(self) -> "Plan":
         """The plan for weights that are made now, and so cannot wait for a program's platform."""
@@ -76,7 +83,10 @@ def default_device() -> Any:
 
 
 class Problem(NamedTuple):
-    """All that the choice depends on. ``inputs`` and ``outputs`` are real channels in a group."""
+    """All that the choice depends on. ``inputs`` and ``outputs`` are real channels in a group.
+
+    ``mask_shape`` is that of the mask by which the kernel was multiplied, with a component axis.
+    """
 
     batch: int
     inputs: int
@@ -85,6 +95,7 @@ class Problem(NamedTuple):
     algebra: Algebra | None
     n: int
     dtype: DTypeLike
+    mask_shape: tuple[int, ...] | None = None
 
 
 def require_method(method: str) -> None:
@@ -106,19 +117,27 @@ def choose(method: str, problem: Problem) -> Plan:
     native = is_native(method, problem.dtype)
     if method == "block" or problem.geometry.is_symbolic:  # Tiles need to know the size.
         return Plan()
+    if "factored" in method and not (problem.algebra and problem.algebra.factorisation):
+        raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
     if not isinstance(problem.batch, int):  # A symbolic size, under jax.export.
         problem = problem._replace(batch=_USUAL_BATCH)
+    largest_tile = _largest_tile(problem)
+    if not _may_factorise(method, problem):
+        problem = problem._replace(algebra=None)
     axes = problem.geometry.axes
     algebra = problem.algebra if problem.algebra and problem.algebra.factorisation else None
+    if method in AUTOMATIC and any(axis.window > _LONGEST_WINDOW for axis in axes):
+        return Plan()
     if method == "auto" and algebra is None and _unexpanded_wins(problem):
         return Plan(unexpanded=True, cpu_only=True)
     is_undilated = all(axis.dilation == axis.input_dilation == 1 for axis in axes)
     if native and len(axes) <= 2 and problem.geometry.groups == 1 and is_undilated:
-        plan = Plan(factored=_native_algebra(problem), native=True, cpu_only=True)
+        if any(len(folded_runs(a, problem.inputs // problem.n)) > _MOST_FOLDED_RUNS for a in axes):
+            return Plan()
+        factored = _native_algebra(problem)
+        plan = Plan(factored=factored, native=True, cpu_only=True, largest_tile=largest_tile)
         if method == "native" or _native_wins(plan, problem):
             return plan
-    if "factored" in method and algebra is None:
-        raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
     if method == "factored_conv":
         return Plan(factored=algebra)
 
@@ -129,6 +148,8 @@ def choose(method: str, problem: Problem) -> Plan:
     else:
         sizes = [2, 3, 4] if "winograd" in method else [1]
         algebras = [algebra if "factored" in method else None]
+    if largest_tile <= LOCAL_TILE:
+        sizes = [1]  # XLA multiplies by a transform's zeros too, so a NaN would pass any other.
     plans = [
         Plan(tuple(_tile(axis, size) for axis in axes), factored, cpu_only=method in AUTOMATIC)
         for size in sizes
@@ -140,7 +161,7 @@ def choose(method: str, problem: Problem) -> Plan:
 def candidates(problem: Problem) -> list[str]:
     """A method for each distinct plan that is worth timing on the default device."""
     methods = ["block", "matmul", "winograd"]
-    if problem.algebra and problem.algebra.factorisation:
+    if problem.algebra and problem.algebra.factorisation and _may_factorise("auto", problem):
         methods += ["factored", "factored_winograd", "factored_conv"]
     if has_native_device(problem.dtype) and choose("native", problem).native:
         methods.append("native")
@@ -150,6 +171,28 @@ def candidates(problem: Problem) -> list[str]:
 
 def has_native_device(dtype: DTypeLike) -> bool:
     return is_native("auto", dtype) and default_device().platform == "cpu"
+
+
+def _may_factorise(method: str, problem: Problem) -> bool:
+    """A factorisation adds components up, so it cannot keep them apart as a mask or a rule may."""
+    if problem.mask_shape and problem.mask_shape[0] > 1:
+        return False
+    return "factored" in method or not (
+        problem.algebra and mixes_independent_parts(problem.algebra)
+    )
+
+
+def _largest_tile(problem: Problem) -> int:
+    """Winograd's method adds pixels up, and a masked one never quite cancels again.
+
+    Tiles beyond `LOCAL_TILE` are given up when the largest of a pixel's channels is an outlier.
+    That would let the future decide how the past is rounded, and one part of a dual number hide
+    an outlier in the other.
+    """
+    if problem.mask_shape:
+        return 1
+    has_parts = problem.algebra and has_independent_parts(problem.algebra)
+    return LOCAL_TILE if has_parts or problem.geometry.may_be_causal else MOST_POINTS
 
 
 def _unexpanded_wins(problem: Problem) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from hyperjax.ops import block, native_few_rows, native_product, tile_matmul
+from hyperjax.algebra import Algebra
+from hyperjax.ops import block, native_few_rows, native_product, outliers, tile_matmul
 from hyperjax.ops.finish import Finish
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.native_convolution import Convolution
@@ -25,7 +26,8 @@ from hyperjax.ops.winograd import Tiling
 class Weights:
     """A kernel in the form that its plan multiplies by. It serves any batch and image size.
 
-    ``arrays`` holds one real kernel, or one for each product of a factorisation. The native path
+    ``arrays`` holds one real kernel, or one for each product of a factorisation. Winograd's
+    method has them twice: for its tiles, and as patches for an input with outliers. The native path
     keeps the kernel and the rule, and expands them in the cache: reading the result is slower. An
     unexpanded plan keeps them too.
     """
@@ -111,8 +113,11 @@ def _prepare(
             real = (real * block.swap_channel_blocks(scale, n, groups)).astype(kernel.dtype)
         kernels, scale = [real], None
     if plan.tiles is not None:
-        tilings = tuple(map(Tiling, geometry.axes, plan.tiles))
-        kernels = [tile_matmul.tile_matrices(real, tilings, groups) for real in kernels]
+        kernels = [
+            tile_matmul.tile_matrices(real, tilings, groups)
+            for tilings in _tilings(geometry, plan)
+            for real in kernels
+        ]
     return Weights(kernels, scale, n, plan)
 
 
@@ -132,9 +137,10 @@ def apply(
 def _apply(
     x: jax.Array, weights: Weights, finish: Finish, geometry: Geometry, precision: lax.PrecisionLike
 ) -> jax.Array:
-    if not weights.plan.native:
+    plan, shape = weights.plan, weights.arrays[0].shape
+    if not plan.native:
         return finish(_unfinished(x, weights, geometry, precision))
-    convolution = Convolution(geometry, weights.plan.factored, weights.arrays[0].shape, precision)
+    convolution = Convolution(geometry, plan.factored, shape, precision, plan.largest_tile)
     return native_product.convolve(x, weights.arrays, weights.scale, finish, convolution)
 
 
@@ -153,18 +159,23 @@ def _unfinished(
         by_kernel = functools.partial(
             block.real_convolution, geometry=geometry, precision=precision
         )
-        y = _by_factorisation(by_kernel, x, weights, -1)
+        y = _by_factorisation(by_kernel, x, weights.arrays, plan.factored, -1)
     elif plan.tiles is None:
         y = block.real_convolution(x, weights.arrays[0], geometry, precision)
     else:
-        tilings = tuple(map(Tiling, geometry.axes, plan.tiles))
+        ways = [
+            _Tiled(tilings, apart * groups, plan.factored, precision)
+            for tilings in _tilings(geometry, plan)
+        ]
 
         def convolve(x: jax.Array) -> jax.Array:
-            tiles = tile_matmul.to_tiles(x.astype(weights.arrays[0].dtype), tilings, apart * groups)
-            return tile_matmul.to_pixels(_multiply_tiles(tiles, weights, precision), tilings)
+            x = x.astype(weights.arrays[0].dtype)
+            if len(ways) == 1:
+                return ways[0](x, weights.arrays)
+            return outliers.guarded(ways[0], ways[1], x, weights.arrays)
 
-        shapes = [matrices.shape for matrices in weights.arrays]
-        y = _in_chunks(convolve, x, chunk_count(x.shape[0], shapes, tilings))
+        shapes = [matrices.shape for matrices in weights.arrays[: len(weights.arrays) // len(ways)]]
+        y = _in_chunks(convolve, x, chunk_count(x.shape[0], shapes, ways[0].tilings))
     y = block.swap_channel_blocks(y, groups, mixed)
     return (y if weights.scale is None else y * weights.scale).astype(x.dtype)
 
@@ -183,22 +194,45 @@ def _unexpanded(x: jax.Array, weights: Weights, precision: lax.PrecisionLike) ->
     return y.reshape(x.shape[0], n * outputs)
 
 
-def _multiply_tiles(tiles: jax.Array, weights: Weights, precision: lax.PrecisionLike) -> jax.Array:
-    matmul = functools.partial(jnp.matmul, precision=precision)
-    if not weights.plan.factored:
-        return matmul(tiles, weights.arrays[0])
-    return _by_factorisation(matmul, tiles, weights, 1)
+def _tilings(geometry: Geometry, plan: Plan) -> list[tuple[Tiling, ...]]:
+    """The plan's and, after Winograd's, that of patches."""
+    assert plan.tiles is not None
+    own = tuple(map(Tiling, geometry.axes, plan.tiles))
+    is_winograd = any(tile > 1 for tile in plan.tiles)
+    return [own, tuple(Tiling(axis, 1) for axis in geometry.axes)] if is_winograd else [own]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiled:
+    """A convolution by `tile_matmul`. ``groups`` counts a factorised algebra's components too."""
+
+    tilings: tuple[Tiling, ...]
+    groups: int
+    factored: Algebra | None
+    precision: lax.PrecisionLike
+
+    def __call__(self, x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
+        tiles = tile_matmul.to_tiles(x, self.tilings, self.groups)
+        matmul = functools.partial(jnp.matmul, precision=self.precision)
+        if self.factored:
+            products = _by_factorisation(matmul, tiles, weights, self.factored, 1)
+        else:
+            products = matmul(tiles, weights[0])
+        return tile_matmul.to_pixels(products, self.tilings)
 
 
 def _by_factorisation(
-    multiply: Callable[..., jax.Array], x: jax.Array, weights: Weights, axis: int
+    multiply: Callable[..., jax.Array],
+    x: jax.Array,
+    kernels: Sequence[jax.Array],
+    algebra: Algebra,
+    axis: int,
 ) -> jax.Array:
-    """One real product for each of the weights' arrays. The components lie along ``axis``."""
-    algebra = weights.plan.factored
-    assert algebra and algebra.factorisation
-    inputs = _combine(algebra.factorisation.inputs, jnp.split(x, weights.n, axis))
+    """One real product for each of the ``kernels``. The components lie along ``axis``."""
+    assert algebra.factorisation
+    inputs = _combine(algebra.factorisation.inputs, jnp.split(x, algebra.n, axis))
     # Unlike one batched product, these run side by side and keep their weights in cache.
-    products = list(map(multiply, inputs, weights.arrays))
+    products = list(map(multiply, inputs, kernels))
     return jnp.concatenate(_combine(algebra.factorisation.outputs, products), axis)
 
 

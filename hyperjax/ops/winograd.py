@@ -47,12 +47,18 @@ class Tiling(NamedTuple):
         return math.ceil(self.axis.outputs / self.tile)
 
     def pixels(self) -> np.ndarray:
-        """The pixel read at each ``(point, tile, folded)``; negative where that is a zero."""
+        """The pixel read at each ``(point, tile, folded)``; negative where that is a zero.
+
+        So are the pixels that lie past every window.
+        """
         axis = self.axis
         point, tile, folded = np.indices((self.points, self.tiles, self.folded))
         place = (tile * self.tile + point) * axis.stride + folded * axis.dilation - axis.padding[0]
         pixel, hole = np.divmod(place, axis.input_dilation)
-        return np.where((hole == 0) & (pixel < axis.size), pixel, -1)
+        last = (
+            (axis.outputs - 1) * axis.stride + (axis.window - 1) * axis.dilation - axis.padding[0]
+        )
+        return np.where((hole == 0) & (pixel < axis.size) & (place <= last), pixel, -1)
 
 
 class Transforms(NamedTuple):

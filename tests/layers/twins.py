@@ -64,9 +64,7 @@ def as_function(layer, params, x):
     else:
         factors = params["kernel_left"], params["kernel_right"]
         kernel = jnp.einsum("c...r,cro->c...o", *factors, precision="highest")
-    if "mask" in fields:
-        kernel = kernel * jnp.asarray(layer.mask, kernel.dtype)
-    own = "features kernel_size use_bias mask n algebra learn_rule learn_mixing shared_rule rank"
+    own = "features kernel_size use_bias n algebra learn_rule learn_mixing shared_rule rank"
     options = {key: value for key, value in fields.items() if key not in own.split()}
     function = "dense" if "Dense" in name else "conv_transpose" if "Transpose" in name else "conv"
     return getattr(hj.functional, function)(x, kernel, rule, bias=params.get("bias"), **options)

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <future>
 #include <numeric>
 #include <random>
 #include <stdexcept>
@@ -15,7 +16,9 @@
 #include "convolution.h"
 #include "few_rows.h"
 #include "front.h"
+#include "outliers.h"
 #include "routing.h"
+#include "scratch.h"
 
 namespace hyperjax {
 namespace {
@@ -240,9 +243,61 @@ void check_convolution() {
     check("the input's gradient", expected.x, convolving(backward, y, {}));
     check("the kernel's gradient", expected.w, [&](const Threads& threads) {
       Floats found = unwritten(w.size());
-      kernel_gradient(threads, forward, schedule, x.data(), y.data(), {found.data()});
+      kernel_gradient(threads, {{forward, schedule}}, x.data(), y.data(), {found.data()});
       return found;
     });
+  }
+}
+
+// A batch whose images go to two passes. With one layout for both, the values stay the same.
+void check_passes() {
+  Case c = Case::random(false);
+  c.batch = between(1, 5);
+  for (int axis : {0, 1}) c.input.step[axis] = c.output.step[axis] * between(1, 2);
+  Floats x = random_floats(c.batch * c.input.image_size());
+  Floats y = random_floats(c.batch * c.output.image_size());
+  const Floats w = random_floats(c.kernel.image_size());
+  // Zeros have no outlier.
+  const Index empty = between(0, c.batch - 1);
+  std::fill_n(&x[empty * c.input.image_size()], c.input.image_size(), 0.f);
+  std::fill_n(&y[(c.batch - 1 - empty) * c.output.image_size()], c.output.image_size(), 0.f);
+  x[between(0, x.size() - 1)] = y[between(0, y.size() - 1)] = 30;
+  const Derivatives expected = by_definition(c, x, w, y);
+
+  for (const bool transposed : {false, true}) {
+    const Convolution conv = c.convolution(transposed);
+    const float* source = (transposed ? y : x).data();
+    check("a product in passes", transposed ? expected.x : expected.y, [&](const Threads& threads) {
+      Floats found = unwritten((transposed ? x : y).size());
+      for (const Pass& pass : divide_images(threads, conv, conv, source, false)) {
+        convolve(threads, pass.convolution, pass.schedule, source, w.data(), {}, found.data());
+      }
+      return found;
+    });
+  }
+  check("a kernel's gradient in passes", expected.w, [&](const Threads& threads) {
+    Floats found = unwritten(w.size());
+    const auto passes = divide_images(threads, c.convolution(), c.convolution(), x.data(), true);
+    kernel_gradient(threads, passes, x.data(), y.data(), {found.data()});
+    return found;
+  });
+}
+
+// XLA runs independent calls side by side, and each takes over the scratch that another has left.
+void check_calls_at_once() {
+  const auto call = [](float value) {
+    const auto scratch = Scratch::for_call();
+    float* array = scratch->take(kLine);
+    std::fill_n(array, kLine, value);
+    std::this_thread::yield();
+    return std::count(array, array + kLine, value) == kLine;
+  };
+  std::vector<std::future<bool>> callers;
+  for (const float value : {1.f, 2.f, 3.f}) {
+    callers.push_back(std::async(std::launch::async, [=] { return call(value) && call(-value); }));
+  }
+  for (auto& caller : callers) {
+    if (!caller.get()) throw std::runtime_error("two calls share a scratch");
   }
 }
 
@@ -290,7 +345,7 @@ void check_rule() {
     });
     check("a gradient by a rule", gradients[which], [&](const Threads& threads) {
       Floats found[] = {unwritten(w.size()), unwritten(rule.size())};
-      kernel_gradient(threads, forward, schedule, x.data(), y.data(),
+      kernel_gradient(threads, {{forward, schedule}}, x.data(), y.data(),
                       {found[0].data(), found[1].data(), w.data()});
       return found[which];
     });
@@ -444,6 +499,8 @@ int main(int count, char** arguments) {
       hyperjax::check_few_rows();
       hyperjax::check_front();
       hyperjax::check_routing();
+      hyperjax::check_passes();
+      hyperjax::check_calls_at_once();
     } catch (const std::exception& error) {
       std::printf("With seed %d, %s.\n", seed, error.what());
       return 1;

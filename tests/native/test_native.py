@@ -1,14 +1,21 @@
 """The native path: its values, its place in JAX's transformations, and its guards."""
 
+import configparser
+import ctypes.util
+import importlib.machinery
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import hyperjax as hj
 from hyperjax.cli import main
@@ -231,7 +238,7 @@ def test_auto_leaves_a_large_matrix_with_few_rows_to_xla():
 def convolve_directly(x, kernel, result, tiles=1, step=1):
     one, grid = np.ones((1, 1)), np.array([tiles, 0, step] * 2)
     options = {"source": grid, "target": grid, "transposed": False, "has_rule": False}
-    given = [*9 * [one], np.ones(x), np.ones(kernel)]
+    given = [*9 * [one], np.ones(x), False, np.ones(kernel)]
     return np.asarray(library.call("convolve", [result], given, **options)[0])
 
 
@@ -276,12 +283,67 @@ print(run(variables, x).shape)
     assert result.stdout.endswith("(1, 4, 4, 4096)\n")
 
 
-def test_without_kernels_auto_serves_and_native_says_why(monkeypatch):
-    monkeypatch.setattr(library, "usable", dict)
+@pytest.fixture
+def install(monkeypatch):
+    """Has the libraries of some instruction sets looked for at a path, or be missing."""
+    find = importlib.util.find_spec
+
+    def install(path, names=library._INSTRUCTION_SETS):
+        def find_spec(name, *package):
+            if name.removeprefix("hyperjax.native._") not in names:
+                return find(name, *package)
+            return path and importlib.machinery.ModuleSpec(name, None, origin=str(path))
+
+        monkeypatch.setattr(importlib.util, "find_spec", find_spec)
+        library._open.cache_clear()
+
+    yield install
+    library._open.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        (None, r"not built: install a C\+\+17 compiler"),
+        (__file__, r"cannot be loaded \(.*test_native\.py"),
+        (ctypes.util.find_library("c"), "built for another version"),
+    ],
+    ids=["missing", "damaged", "foreign"],
+)
+def test_without_kernels_auto_serves_and_native_says_why(path, reason, install):
+    install(path)
     layer, shape = hj.QuaternionConv(8, (3, 3)), (2, 5, 5, 4)
     assert_equals_block(layer, shape)
-    with pytest.raises(UserError, match=r"not built: install a C\+\+17 compiler"):
+    with pytest.raises(UserError, match=reason):
         operands(layer.clone(method="native"), shape)
+
+
+@pytest.mark.skipif(len(library.usable()) < 2, reason="needs two instruction sets")
+def test_a_damaged_library_gives_way_to_the_next_best(install):
+    *_, second, best = library.usable()
+    install(__file__, [best])
+    assert library.in_use() == second
+
+
+def test_kernels_that_are_turned_off_are_never_loaded(monkeypatch):
+    monkeypatch.setenv("HYPERJAX_KERNELS", "none")
+    monkeypatch.setattr(library, "_open", pytest.fail)
+    monkeypatch.setattr(library, "usable", pytest.fail)
+    assert_equals_block(hj.QuaternionDense(8), (2, 4))
+    assert "turns the native kernels off" in library.why_absent()
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.14", "3.15", "3.16"])
+def test_the_build_takes_no_jaxlib_that_the_package_would_not_run_with(python):
+    root, setup = Path(__file__).parents[2], configparser.ConfigParser()
+    setup.read(root / "setup.cfg")
+    needs = map(Requirement, setup["options"]["install_requires"].strip().splitlines())
+    (jax_,) = (each for each in needs if each.name == "jax")
+    build = tomllib.loads((root / "pyproject.toml").read_text())["build-system"]["requires"]
+    jaxlibs = [each for each in map(Requirement, build) if each.name == "jaxlib"]
+    (jaxlib,) = (each for each in jaxlibs if each.marker.evaluate({"python_version": python}))
+    versions = [f"0.{minor}.{patch}" for minor in range(30) for patch in range(5)]
+    assert set() < set(jaxlib.specifier.filter(versions)) <= set(jax_.specifier.filter(versions))
 
 
 @pytest.mark.parametrize("name", [*library.usable(), "none"])
@@ -301,8 +363,8 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 
 
 @pytest.mark.slow
-def test_training_without_kernels_says_so_in_one_line(monkeypatch, caplog):
-    monkeypatch.setattr(library, "usable", dict)
+def test_training_without_kernels_says_so_in_one_line(install, caplog):
+    install(None)
     arrays = {"x": np.zeros((20, 9, 9), np.uint8), "y": ["cat", "dog"] * 10}
     with caplog.at_level("INFO", "hyperjax"):
         hj.train("quickstart", arrays, overrides={"epochs": 1, "model.width": 2})

@@ -9,6 +9,7 @@
 #include "convolution.h"
 #include "few_rows.h"
 #include "front.h"
+#include "outliers.h"
 #include "routing.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -76,9 +77,14 @@ struct Call {
 
 Index size(const Array& array, std::size_t axis) { return array.dimensions()[axis]; }
 
-// A convolution's first nine arguments are its matrices: down, across and the algebra's, for the
-// source, the target and the filters.
-constexpr std::size_t kSource = 0, kTarget = 3, kFilters = 6, kOperands = 9;
+// A convolution's first arguments are nine matrices for each of its layouts: down, across and the
+// algebra's, for the source, the target and the filters.
+constexpr std::size_t kSource = 0, kTarget = 3, kFilters = 6, kMatrices = 9;
+// The attributes "source" and "target" hold, for each layout, the tiles, their start and their
+// step: down, and then across.
+constexpr std::size_t kGrid = 6;
+// After the fastest layout may come one for images with outliers, and one for a masked kernel.
+constexpr std::size_t kFast = 0, kLocal = 1, kDirect = 2;
 constexpr std::initializer_list<Index> kImages = {kAny, kAny, kAny, kAny};
 constexpr std::initializer_list<Index> kKernel = {kAny, kAny, kAny, kAny, kAny};
 
@@ -87,9 +93,19 @@ Transform read_transform(const Call& call, std::size_t index) {
   return {matrix.typed_data(), size(matrix, 0), size(matrix, 1)};
 }
 
-// The attribute `name` holds the tiles, start and step: down, and then across.
-Tiles read_tiles(const Call& call, std::size_t first, const char* name, Integers shape) {
-  const Integers grid = call.integers(name, 6);
+std::size_t count_layouts(const Call& call) {
+  const std::size_t count = call.attribute<Integers>("source").size() / kGrid;
+  require(count == 1 || count == 3, "there must be one layout or three");
+  return count;
+}
+
+std::size_t first_operand(const Call& call) { return count_layouts(call) * kMatrices; }
+
+Tiles read_tiles(const Call& call, std::size_t layout, std::size_t side, Integers shape) {
+  const Integers grids =
+      call.integers(side == kSource ? "source" : "target", count_layouts(call) * kGrid);
+  const std::int64_t* grid = grids.begin() + layout * kGrid;
+  const std::size_t first = layout * kMatrices + side;
   Transform algebra = read_transform(call, first + 2);
   require(shape[3] % algebra.inputs() == 0, "the channels do not divide into components");
   const Index channels = shape[3] / algebra.inputs();
@@ -101,13 +117,14 @@ Tiles read_tiles(const Call& call, std::size_t first, const char* name, Integers
 }
 
 // With `rule`, the index of that argument, the kernel holds the components that the rule expands.
-Convolution read_convolution(const Call& call, Integers source, Integers target,
+Convolution read_convolution(const Call& call, std::size_t layout, Integers source, Integers target,
                              const Array& kernel, bool transposed = false,
                              std::optional<std::size_t> rule = {}) {
   const Index n = rule ? size(kernel, 0) : 1, rows = size(kernel, 3), columns = size(kernel, 4);
-  Filters filters{read_transform(call, kFilters),     read_transform(call, kFilters + 1),
-                  read_transform(call, kFilters + 2), n * (transposed ? columns : rows),
-                  n * (transposed ? rows : columns),  transposed};
+  const std::size_t first = layout * kMatrices + kFilters;
+  Filters filters{read_transform(call, first),       read_transform(call, first + 1),
+                  read_transform(call, first + 2),   n * (transposed ? columns : rows),
+                  n * (transposed ? rows : columns), transposed};
   require(size(kernel, 0) == n * filters.algebra.inputs() &&
               size(kernel, 1) == filters.down.inputs() &&
               size(kernel, 2) == filters.across.inputs(),
@@ -116,10 +133,27 @@ Convolution read_convolution(const Call& call, Integers source, Integers target,
     const float* values = call.argument(*rule, {n, n, n}).typed_data();
     filters.rule = Rule(values, n, filters.taps(), rows, columns);
   }
-  Convolution conv{read_tiles(call, kSource, "source", source),
-                   read_tiles(call, kTarget, "target", target), std::move(filters)};
+  Convolution conv{read_tiles(call, layout, kSource, source),
+                   read_tiles(call, layout, kTarget, target), std::move(filters)};
   conv.check();
   return conv;
+}
+
+std::vector<Pass> read_passes(const Call& call, const Array& source, const Array& target,
+                              const Array& kernel, bool transposed, std::optional<std::size_t> rule,
+                              bool is_masked, bool for_kernel_gradient) {
+  const auto read = [&](std::size_t layout) {
+    return read_convolution(call, layout, source.dimensions(), target.dimensions(), kernel,
+                            transposed, rule);
+  };
+  if (count_layouts(call) == 1) return {whole_batch(read(kFast), for_kernel_gradient)};
+  if (is_masked) return {whole_batch(read(kDirect), for_kernel_gradient)};
+  const Convolution fast = read(kFast), local = read(kLocal);
+  if (fast.source.down.step == local.source.down.step &&
+      fast.source.across.step == local.source.across.step) {
+    return {whole_batch(local, for_kernel_gradient)};
+  }
+  return divide_images(call.threads, fast, local, source.typed_data(), for_kernel_gradient);
 }
 
 // (scale, shift[, residual]) from argument `first` on, for the last axis of `target`.
@@ -141,36 +175,37 @@ void run_finish(const Call& call) {
                     size(source, 1));
 }
 
-// (source, kernel[, rule][, scale, shift[, residual]]) → target
+// (source, whether a tap is masked, kernel[, rule][, scale, shift[, residual]]) → target
 void run_convolve(const Call& call) {
-  const Array source = call.argument(kOperands, kImages), target = call.result(0, kImages);
-  const Array kernel = call.argument(kOperands + 1, kKernel);
-  std::size_t next = kOperands + 2;
+  std::size_t next = first_operand(call);
+  const Array source = call.argument(next++, kImages), target = call.result(0, kImages);
+  const bool is_masked = *call.argument(next++, {}).typed_data() != 0;
+  const Array kernel = call.argument(next++, kKernel);
   const auto rule = call.attribute<bool>("has_rule") ? std::optional(next++) : std::nullopt;
-  const Convolution conv = read_convolution(call, source.dimensions(), target.dimensions(), kernel,
-                                            call.attribute<bool>("transposed"), rule);
+  const bool transposed = call.attribute<bool>("transposed");
+  const auto passes = read_passes(call, source, target, kernel, transposed, rule, is_masked, false);
   const Finish finish = next < call.arguments.size() ? read_finish(call, next, target) : Finish();
-  convolve(call.threads, conv, choose_schedule(conv, false), source.typed_data(),
-           kernel.typed_data(), finish, target.typed_data());
+  for (const Pass& pass : passes) {
+    convolve(call.threads, pass.convolution, pass.schedule, source.typed_data(),
+             kernel.typed_data(), finish, target.typed_data());
+  }
 }
 
 // (source, target's gradient[, kernel, rule]) → (kernel's gradient[, rule's gradient])
 void run_kernel_gradient(const Call& call) {
-  const Array source = call.argument(kOperands, kImages), kernel = call.result(0, kKernel);
-  const Array target = call.argument(kOperands + 1, kImages);
-  const auto rule = call.attribute<bool>("has_rule") ? std::optional(kOperands + 3) : std::nullopt;
-  const Convolution conv =
-      read_convolution(call, source.dimensions(), target.dimensions(), kernel, false, rule);
+  const std::size_t first = first_operand(call);
+  const Array source = call.argument(first, kImages), kernel = call.result(0, kKernel);
+  const Array target = call.argument(first + 1, kImages);
+  const auto rule = call.attribute<bool>("has_rule") ? std::optional(first + 3) : std::nullopt;
+  const auto passes = read_passes(call, source, target, kernel, false, rule, false, true);
   KernelGradient gradient{kernel.typed_data()};
   if (rule) {
     const auto shape = kernel.dimensions();
     gradient.rule = call.result(1, {shape[0], shape[0], shape[0]}).typed_data();
     gradient.at_kernel =
-        call.argument(kOperands + 2, {shape[0], shape[1], shape[2], shape[3], shape[4]})
-            .typed_data();
+        call.argument(first + 2, {shape[0], shape[1], shape[2], shape[3], shape[4]}).typed_data();
   }
-  kernel_gradient(call.threads, conv, choose_schedule(conv, true), source.typed_data(),
-                  target.typed_data(), gradient);
+  kernel_gradient(call.threads, passes, source.typed_data(), target.typed_data(), gradient);
 }
 
 // (the source's algebra, the target's, source, matrices) → target
@@ -191,12 +226,12 @@ void run_few_rows(const Call& call) {
 
 // (images, kernel, bias, dense)
 Front read_front(const Call& call) {
-  const Array images = call.argument(kOperands, kImages);
-  const Array kernel = call.argument(kOperands + 1, kKernel);
-  const Array bias = call.argument(kOperands + 2, {size(kernel, 4)});
-  const Array dense = call.argument(kOperands + 3, {kAny, kAny, size(kernel, 4), kAny});
+  const Array images = call.argument(kMatrices, kImages);
+  const Array kernel = call.argument(kMatrices + 1, kKernel);
+  const Array bias = call.argument(kMatrices + 2, {size(kernel, 4)});
+  const Array dense = call.argument(kMatrices + 3, {kAny, kAny, size(kernel, 4), kAny});
   const std::int64_t map[] = {size(images, 0), size(dense, 0), size(dense, 1), size(dense, 2)};
-  Convolution conv = read_convolution(call, images.dimensions(), Integers(map, 4), kernel);
+  Convolution conv = read_convolution(call, kFast, images.dimensions(), Integers(map, 4), kernel);
   require(conv.source.algebra.forward.is_one() && conv.target.algebra.forward.is_one(),
           "the front takes real numbers");
   require(conv.target.is_partition(), "the front's tiles must not overlap");
@@ -216,7 +251,7 @@ void run_front_gradients(const Call& call) {
   const Front front = read_front(call);
   const Tiles& map = front.convolution.target;
   const Filters& filters = front.convolution.filters;
-  const Array gradient = call.argument(kOperands + 4, {map.batch, front.outputs});
+  const Array gradient = call.argument(kMatrices + 4, {map.batch, front.outputs});
   const Array kernel = call.result(0, {filters.algebra.inputs(), filters.down.inputs(),
                                        filters.across.inputs(), filters.inputs, filters.outputs});
   const Array bias = call.result(1, {map.channels});
@@ -289,6 +324,9 @@ HYPERJAX_EXPORT XLA_FFI_Error* hyperjax_kernel(XLA_FFI_CallFrame* frame);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     hyperjax_kernel, hyperjax::handle,
     xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+// Goes up, as does `_INTERFACE` in library.py, whenever the arguments of a kernel change.
+HYPERJAX_EXPORT int hyperjax_interface() { return 1; }
 
 // How many of the instruction sets beyond the baseline, AVX2 and then AVX-512, this processor has.
 HYPERJAX_EXPORT int hyperjax_instruction_sets() {

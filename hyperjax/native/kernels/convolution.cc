@@ -104,6 +104,7 @@ void Convolution::check() const {
     return from.points() == to.points() && from.points() == taps.outputs() &&
            from.tiles == to.tiles && std::min({from.tiles, from.step, to.step}) > 0;
   };
+  require(source.batch > 0, "the batch is empty");
   require(source.batch == target.batch, "the input and the output differ in their batch");
   require(fits(source.down, target.down, filters.down) &&
               fits(source.across, target.across, filters.across),

@@ -1,6 +1,8 @@
 // A convolution as a matrix product for each point of a tile and each product of an algebra.
 #pragma once
 
+#include <vector>
+
 #include "filters.h"
 #include "threads.h"
 #include "tiles.h"
@@ -46,8 +48,19 @@ Schedule choose_schedule(const Convolution& convolution, bool for_kernel_gradien
 void convolve(const Threads& threads, const Convolution& convolution, Schedule schedule,
               const float* source, const float* kernel, const Finish& finish, float* target);
 
-// `target` holds the gradient of the convolution's result.
-void kernel_gradient(const Threads& threads, const Convolution& convolution, Schedule schedule,
-                     const float* source, const float* target, KernelGradient gradient);
+// Some images of a batch, in one layout.
+struct Pass {
+  Convolution convolution;
+  Schedule schedule;
+};
+
+inline Pass whole_batch(const Convolution& convolution, bool for_kernel_gradient) {
+  return {convolution, choose_schedule(convolution, for_kernel_gradient)};
+}
+
+// The sum over the passes, whose packed kernels must be alike. `target` holds the gradient of the
+// convolution's result.
+void kernel_gradient(const Threads& threads, const std::vector<Pass>& passes, const float* source,
+                     const float* target, KernelGradient gradient);
 
 }  // namespace hyperjax

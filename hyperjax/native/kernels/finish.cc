@@ -1,6 +1,5 @@
 #include "finish.h"
 
-#include <algorithm>
 #include <limits>
 
 namespace hyperjax {
@@ -35,12 +34,8 @@ void Finish::apply(const float* from, float* to, Index offset, Index channels) c
 
 void Finish::apply_to_all(const Threads& threads, const float* from, float* to, Index pixels,
                           Index channels) const {
-  const Index each = divide_up(kFloatsInTask, channels);
-  threads.for_each(divide_up(pixels, each), [&](Index task) {
-    for (Index pixel = task * each; pixel < std::min((task + 1) * each, pixels); ++pixel) {
-      apply(from, to, pixel * channels, channels);
-    }
-  });
+  threads.for_each_run(pixels, divide_up(kFloatsInTask, channels),
+                       [&](Index pixel) { apply(from, to, pixel * channels, channels); });
 }
 
 }  // namespace hyperjax

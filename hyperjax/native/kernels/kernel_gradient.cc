@@ -81,35 +81,55 @@ void add_shared_tiles(const Threads& threads, const Convolution& conv, Range ran
   });
 }
 
-}  // namespace
+Index count_parts(const Pass& pass) {
+  if (pass.schedule.shares_tiles) return 1;
+  const Index tiles = pass.convolution.source.count();
+  const Index size = pass.convolution.filters.packed_size();
+  // A power of two, which most counts of cores divide.
+  const Index most = std::min({tiles / kLeastTilesInPart, kMostParts, kMostFloatsInParts / size});
+  Index parts = std::min<Index>(2, tiles);
+  while (2 * parts <= most) parts *= 2;
+  return parts;
+}
 
-void kernel_gradient(const Threads& threads, const Convolution& conv, Schedule schedule,
-                     const float* source, const float* target, KernelGradient gradient) {
-  const auto scratch = Scratch::for_call();
-  const Index tiles = conv.source.count(), size = conv.filters.packed_size();
-  if (schedule.shares_tiles) {
-    float* packed = scratch->take(size);
-    const SharedOperands inputs(conv.source, schedule.tiles, *scratch);
-    const SharedOperands outputs(conv.target, schedule.tiles, *scratch);
-    for_each_part(tiles, schedule.tiles, [&](Index first, Index count) {
+// Writes a packed kernel for each part.
+void sum_pass(const Threads& threads, const Pass& pass, const float* source, const float* target,
+              Scratch& scratch, float* packed) {
+  const Convolution& conv = pass.convolution;
+  const Index tiles = conv.source.count(), capacity = pass.schedule.tiles;
+  if (pass.schedule.shares_tiles) {
+    const SharedOperands inputs(conv.source, capacity, scratch);
+    const SharedOperands outputs(conv.target, capacity, scratch);
+    for_each_part(tiles, capacity, [&](Index first, Index count) {
       const Range range{first, first + count};
       inputs.gather(threads, source, range);
       outputs.gather(threads, target, range);
       add_shared_tiles(threads, conv, range, inputs, outputs, packed);
     });
-    conv.filters.unpack(threads, packed, 1, gradient);
     return;
   }
-  // A power of two, which most counts of cores divide.
-  const Index most = std::min({tiles / kLeastTilesInPart, kMostParts, kMostFloatsInParts / size});
-  Index parts = std::min<Index>(2, tiles);
-  while (2 * parts <= most) parts *= 2;
-  float* packed = scratch->take(parts * size);
+  const Index parts = count_parts(pass), size = conv.filters.packed_size();
   threads.for_each(parts, [&](Index part) {
     const Range range{tiles * part / parts, tiles * (part + 1) / parts};
-    sum_own_tiles(conv, range, schedule.tiles, source, target, packed + part * size);
+    sum_own_tiles(conv, range, capacity, source, target, packed + part * size);
   });
-  conv.filters.unpack(threads, packed, parts, gradient);
+}
+
+}  // namespace
+
+void kernel_gradient(const Threads& threads, const std::vector<Pass>& passes, const float* source,
+                     const float* target, KernelGradient gradient) {
+  const Filters& filters = passes.front().convolution.filters;
+  Index parts = 0;
+  for (const Pass& pass : passes) parts += count_parts(pass);
+  const auto scratch = Scratch::for_call();
+  float* packed = scratch->take(parts * filters.packed_size());
+  float* next = packed;
+  for (const Pass& pass : passes) {
+    sum_pass(threads, pass, source, target, *scratch, next);
+    next += count_parts(pass) * filters.packed_size();
+  }
+  filters.unpack(threads, packed, parts, gradient);
 }
 
 }  // namespace hyperjax

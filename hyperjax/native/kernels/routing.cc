@@ -81,7 +81,7 @@ class Tables {
     return start(example / kGroup) + row * kGroup + example % kGroup;
   }
 
-  const std::shared_ptr<Scratch> scratch_ = Scratch::for_call();
+  const Scratch::Lease scratch_ = Scratch::for_call();
   float* const sums_;
 };
 

@@ -2,9 +2,11 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <mutex>
 #include <new>
+#include <utility>
 
 namespace hyperjax {
 namespace {
@@ -17,6 +19,14 @@ constexpr bool kExactSizes = false;
 #endif
 
 constexpr Index kHugePage = 2 << 20;
+// 64 MB, which holds what the named models need. A call that needs more takes long enough to pay
+// for fresh pages.
+constexpr Index kMostKeptFloats = 16 << 20;
+
+// The scratches that no call is using, which are never freed: a call may still be running when the
+// program exits. The mutex orders one call's writes to a scratch before the next call's.
+Scratch* stock = nullptr;
+std::mutex stock_mutex;
 
 }  // namespace
 
@@ -28,18 +38,15 @@ void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] Index by
 #endif
 }
 
-std::shared_ptr<Scratch> Scratch::for_call() {
-  // Never destroyed, since a call may still be running when the program exits.
-  static auto& stock = *new std::vector<std::shared_ptr<Scratch>>;
-  static std::mutex mutex;
-  const std::lock_guard<std::mutex> lock(mutex);
-  for (const auto& scratch : stock) {
-    if (scratch.use_count() == 1) {
-      scratch->taken_ = 0;
-      return scratch;
-    }
-  }
-  return stock.emplace_back(std::make_shared<Scratch>());
+Scratch::Lease Scratch::for_call() {
+  const std::lock_guard<std::mutex> lock(stock_mutex);
+  return Lease(stock ? std::exchange(stock, stock->next_in_stock_) : new Scratch);
+}
+
+void Scratch::Return::operator()(Scratch* scratch) const noexcept {
+  scratch->finish();
+  const std::lock_guard<std::mutex> lock(stock_mutex);
+  scratch->next_in_stock_ = std::exchange(stock, scratch);
 }
 
 Scratch& Scratch::for_task() {
@@ -48,11 +55,20 @@ Scratch& Scratch::for_task() {
   return scratch;
 }
 
+void Scratch::finish() noexcept {
+  taken_ = 0;
+  const auto is_smaller = [](const Array& a, const Array& b) { return a.floats < b.floats; };
+  while (floats_ > kMostKeptFloats) {
+    Array& largest = *std::max_element(arrays_.begin(), arrays_.end(), is_smaller);
+    floats_ -= std::exchange(largest, Array()).floats;
+  }
+}
+
 float* Scratch::take(Index floats) {
   if (taken_ == arrays_.size()) arrays_.emplace_back();
   Array& array = arrays_[taken_++];
   if (array.floats < floats || kExactSizes) {
-    array = Array();
+    floats_ -= std::exchange(array, Array()).floats;
     const Index needed = floats * sizeof(float);
     const Index alignment =
         needed > kHugePage / 4 && !kExactSizes ? kHugePage : kLine * sizeof(float);
@@ -61,6 +77,7 @@ float* Scratch::take(Index floats) {
     if (!array.data) throw std::bad_alloc();
     ask_for_huge_pages(array.data.get(), bytes);
     array.floats = floats;
+    floats_ += floats;
   }
   return array.data.get();
 }

@@ -13,15 +13,24 @@ namespace hyperjax {
 // is only advice, so it may cover the neighbours that share those pages.
 void ask_for_huge_pages(void* memory, Index bytes);
 
+// A scratch belongs to one thread at a time. The arrays that it gives stay valid until its call's
+// lease is dropped, or until its task ends.
 class Scratch {
  public:
+  struct Return {
+    void operator()(Scratch* scratch) const noexcept;
+  };
+  using Lease = std::unique_ptr<Scratch, Return>;
+
   // For the arrays that a call's tasks share. It returns to a common stock when it is dropped.
-  static std::shared_ptr<Scratch> for_call();
+  static Lease for_call();
   // For one task. It ends the use of whatever this thread took for an earlier task.
   static Scratch& for_task();
 
   // An array with arbitrary contents, on a cache line. Throws std::bad_alloc.
   float* take(Index floats);
+  // Ends the use of all arrays, and frees the largest while too much memory would be kept.
+  void finish() noexcept;
 
  private:
   struct Array {
@@ -31,6 +40,8 @@ class Scratch {
 
   std::vector<Array> arrays_;
   std::size_t taken_ = 0;
+  Index floats_ = 0;  // In all the arrays.
+  Scratch* next_in_stock_ = nullptr;
 };
 
 }  // namespace hyperjax

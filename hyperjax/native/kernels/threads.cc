@@ -7,10 +7,12 @@
 #include <memory>
 #include <thread>
 
+#include "scratch.h"
+
 namespace hyperjax {
 namespace {
 
-// A helper that starts after the last task has ended touches nothing but this.
+// A helper that starts after the last task has ended shares nothing but this.
 struct Progress {
   std::atomic<Index> started{0}, ended{0};
   std::atomic<bool> failed{false};
@@ -27,6 +29,7 @@ void take_tasks(Progress& progress, Index tasks, const std::function<void(Index)
     }
     ++progress.ended;
   }
+  Scratch::for_task().finish();
 }
 
 }  // namespace

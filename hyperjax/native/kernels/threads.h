@@ -1,6 +1,7 @@
 // Runs tasks on a pool that the caller owns.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "simd.h"
@@ -17,6 +18,15 @@ struct Threads {
   // How work is cut into tasks must depend on shapes alone, and no two tasks may write to one
   // place. Results are then the same bits for any number of threads.
   void for_each(Index tasks, const std::function<void(Index)>& task) const;
+
+  // Calls visit(0) to visit(count - 1), with `length` of them in a task.
+  template <class Visit>
+  void for_each_run(Index count, Index length, Visit visit) const {
+    for_each(divide_up(count, length), [&](Index task) {
+      const Index end = std::min((task + 1) * length, count);
+      for (Index index = task * length; index < end; ++index) visit(index);
+    });
+  }
 };
 
 }  // namespace hyperjax

@@ -17,7 +17,7 @@ struct Window {
 };
 
 Window locate(const Tiles& tiles, Index tile) {
-  const Index image = tile / tiles.in_image(), place = tile % tiles.in_image();
+  const Index image = tiles.image_of(tile), place = tile % tiles.in_image();
   const Index top = tiles.down.start + place / tiles.across.tiles * tiles.down.step;
   const Index left = tiles.across.start + place % tiles.across.tiles * tiles.across.step;
   const auto inside = [](const TiledAxis& axis, Index first) {
@@ -73,7 +73,7 @@ void Tiles::scatter(Rows<const float> points, Index tile, float* images, const F
   const Index size = pixel_size(), width = across.points(), row_size = across.size * size;
   const Write write = is_partition() ? Write::kSet : Write::kAdd;
   if (write == Write::kAdd && tile % in_image() == 0) {
-    std::fill_n(images + tile / in_image() * down.size * row_size, down.size * row_size, 0.f);
+    std::fill_n(images + image_of(tile) * down.size * row_size, down.size * row_size, 0.f);
   }
   const Window window = locate(*this, tile);
   if (window.is_empty()) return;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "combine.h"
 #include "finish.h"
@@ -26,15 +27,31 @@ struct TiledAxis {
   Index span() const { return transform.inputs(); }
   Index points() const { return transform.outputs(); }
   bool is_partition() const { return start == 0 && span() == step && tiles * step >= size; }
+  Range inside(Range range) const {
+    return {std::max<Index>(0, range.begin), std::min(range.end, size)};
+  }
+  Range pixels(Index tile) const {
+    return inside({start + tile * step, start + tile * step + span()});
+  }
 };
 
 // The layout of (batch, height, width, components · channels).
 struct Tiles {
   Index batch;
   TiledAxis down, across;
-  Transform algebra;  // From components to products.
-  Index channels;     // In one component.
+  Transform algebra;                 // From components to products.
+  Index channels;                    // In one component.
+  std::vector<Index> selected = {};  // Where the batch's images lie in the array, if not in a row.
 
+  // Makes a batch of some of the array's images.
+  void select(const std::vector<Index>& images) {
+    batch = static_cast<Index>(images.size());
+    selected = images;
+  }
+  // The image of the array that holds a tile.
+  Index image_of(Index tile) const {
+    return selected.empty() ? tile / in_image() : selected[tile / in_image()];
+  }
   Index in_image() const { return down.tiles * across.tiles; }
   Index count() const { return batch * in_image(); }
   Index points() const { return down.points() * across.points(); }
