@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
+from flax.traverse_util import flatten_dict, unflatten_dict
 from flax.typing import Dtype
 
 from hyperjax.algebra import QUATERNION, Algebra
@@ -84,6 +85,12 @@ class _Unread(struct.PyTreeNode, nn.meta.AxisMetadata[jax.Array]):
 
     def remove_axis(self, index: int, params: Any) -> Any:
         raise ValueError(_STACKED)
+
+
+def unboxed(variables: Any) -> Any:
+    """What ``init`` gave, as plain arrays, and without the rules that no layer has used."""
+    flat = flatten_dict(variables, keep_empty_nodes=True)
+    return nn.unbox(unflatten_dict({k: x for k, x in flat.items() if not isinstance(x, _Unread)}))
 
 
 class PHMRule(nn.Module):

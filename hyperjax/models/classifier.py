@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from flax.typing import Dtype, PrecisionLike
 
+from hyperjax.layers.rules import unboxed
 from hyperjax.ops.labels import checked_one_hot, nan_unless
 
 
@@ -141,7 +142,7 @@ def initial_variables(
     batch = blank_batch(shape)
     if isinstance(model, Classifier):
         batch = batch._replace(targets=nn.one_hot(batch.labels, model.num_classes))
-    variables = nn.unbox(model.init(streams(key), batch, train, method=losses_of))
+    variables = unboxed(model.init(streams(key), batch, train, method=losses_of))
     # What `sow` collects is a tuple that grows with every call: an output, and no state.
     kept = {
         name: collection

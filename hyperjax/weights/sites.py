@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict
 from hyperjax.checks import is_nnx
 from hyperjax.layers.base import Layer
 from hyperjax.layers.real import RealConv
+from hyperjax.layers.rules import unboxed
 from hyperjax.models.classifier import initial_variables
 from hyperjax.models.resnet import PHMHead, ResNet
 from hyperjax.weights.single_layers import groups_of, kernel_shape, window_of
@@ -95,7 +96,7 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Survey:
         return result
 
     with nn.intercept_methods(note):
-        shapes = flatten_dict(nn.unbox(jax.eval_shape(initialise, jax.random.key(0))))
+        shapes = flatten_dict(unboxed(jax.eval_shape(initialise, jax.random.key(0))))
     sites = {}
     for place, (layer, shared_rule) in layers.items():
         if not (params := params_at(shapes, place)):

@@ -11,6 +11,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict
 
 import hyperjax as hj
+from hyperjax.models.classifier import initial_variables
 from hyperjax.testing import assert_close, random_like
 
 KEY, X = jax.random.key(0), np.linspace(-1, 1, 12, dtype="f").reshape(3, 4)
@@ -88,6 +89,22 @@ def test_a_rule_in_a_partial_is_one(name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_rule_in_a_field_is_one_where_no_parameter_is_stacked(name):
     assert rule_shapes(Model(OTHERS[name], made_here)) == [(2, 2, 2)]
+
+
+def test_a_rule_that_is_first_used_under_remat_scan_is_one():
+    class Block(Step):
+        def __call__(self, x):
+            return super().__call__(x)[0]
+
+    stack = nn.remat_scan(Block, lengths=(2, 2))
+    model = Model(lambda dense, x: stack(dense)(x), lambda: with_rule(made_here()))
+    assert jax.jit(model.init)(KEY, X)["params"]["shared"]["rule"].shape == (2, 2, 2)
+
+
+def test_a_rule_that_nothing_uses_is_no_part_of_a_run():
+    model = Model(lambda _, x: nn.Dense(2, name="head")(x), made_here)
+    variables = jax.eval_shape(lambda: initial_variables(model, KEY, (4,)))
+    assert list(variables["params"]) == ["head"]
 
 
 def test_every_layer_of_a_scan_trains_the_one_rule():
