@@ -69,6 +69,10 @@ _STACKED = (
 )
 
 
+class CopiedRuleError(ValueError):
+    """A transform would make several rules of a shared one."""
+
+
 class _Unread(struct.PyTreeNode, nn.meta.AxisMetadata[jax.Array]):
     """A new rule until its first use. Flax tells such a box when it maps over the parameters."""
 
@@ -84,7 +88,7 @@ class _Unread(struct.PyTreeNode, nn.meta.AxisMetadata[jax.Array]):
         return self.value
 
     def remove_axis(self, index: int, params: Any) -> Any:
-        raise ValueError(_STACKED)
+        raise CopiedRuleError(_STACKED)
 
 
 def unboxed(variables: Any) -> Any:
@@ -127,7 +131,7 @@ class PHMRule(nn.Module):
         if not self.is_initializing() or self.has_variable("params", "rule"):
             return
         if hasattr(self, "_made_at") and _is_cut_off(self):
-            raise ValueError(
+            raise CopiedRuleError(
                 f"PHMRule: {'/'.join(self.path)!r} belongs to no module outside its lifted "
                 "transform, so each transformed layer would get a copy of this shared rule. Make "
                 "it in the model's compact method, or as an attribute in its setup."
@@ -143,7 +147,7 @@ class PHMRule(nn.Module):
             # Unlike put_variable, this is allowed inside a transform. The value is from outside it.
             cast(dict[str, Any], self.variables["params"])["rule"] = stored.value
         elif self.is_initializing() and nn.meta.unbox(stored).ndim < 3:
-            raise ValueError(_STACKED)
+            raise CopiedRuleError(_STACKED)
         return self._rule(self.param)
 
     @nn.nowrap

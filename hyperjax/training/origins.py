@@ -31,6 +31,7 @@ class Origin(NamedTuple):
     path: Path
     preprocessing: Preprocessing | None = None
     class_names: tuple[str, ...] | None = None
+    zero_first: bool = False
 
     def variables(self, model: nn.Module) -> Flat:
         """By place. ``model`` gives a meaning to PyTorch's names."""
@@ -72,7 +73,10 @@ def find(name: str) -> Origin:
         preprocessing = Preprocessing(**hub.preprocessing(path))
         return Origin(name, path / hub.WEIGHTS, preprocessing, hub.class_names(path))
     run = shipped.run_of(path) if path.is_file() else folder.read_run()
-    return Origin(name, path, run.preprocessing, run.class_names) if run else Origin(name, path)
+    if run is None:
+        return Origin(name, path)
+    zero_first = bool(run.config["model"].get("zero_first"))
+    return Origin(name, path, run.preprocessing, run.class_names, zero_first)
 
 
 def checksum(name: str) -> int | None:

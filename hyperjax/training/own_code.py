@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hyperjax.errors import UserError
+from hyperjax.layers.rules import CopiedRuleError
 from hyperjax.models import own
 from hyperjax.training.building import create_model, require_model_fits
 from hyperjax.training.checkpoints import Checkpoint, require_same_shapes
@@ -21,7 +22,12 @@ def require_same_model(
     if not (checkpoint.probe or trains):  # Nothing would show what a lost field did.
         create_model(run.config, len(run.class_names), kind)
     model, variables = run.model(kind), checkpoint.variables()
-    require_same_shapes(variables, require_model_fits(model, run.preprocessing.shape))
+    try:
+        require_same_shapes(variables, require_model_fits(model, run.preprocessing.shape))
+    except UserError as error:
+        # Format 2 stored such copies. They still apply, though no `init` makes them.
+        if trains or not isinstance(error.__cause__, CopiedRuleError):
+            raise
     probe = ModelProbe(model, run.preprocessing, len(run.class_names))
     if checkpoint.probe and (what := probe.change(checkpoint.probe, variables, trains=trains)):
         raise changed_model(run, what, place)

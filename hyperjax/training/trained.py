@@ -67,7 +67,7 @@ class TrainedModel:
     ) -> None:
         self.model = run.model(kind)
         self.variables: dict[str, Any] = checkpoint.variables()
-        if workdir is None:  # A file may have been edited.
+        if workdir is None and kind is None:  # A file may have been edited.
             shapes = require_model_fits(self.model, run.preprocessing.shape)
             require_same_shapes(self.variables, shapes)
         self.step = checkpoint.step

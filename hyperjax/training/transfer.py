@@ -64,6 +64,8 @@ def starting_weights(
         return {}
     origin = origins.find(settings["init_from"])
     model = create_model(settings, len(class_names), kind)
+    if origin.zero_first and settings["model"].get("zero_first") is None:  # No shape shows it.
+        raise UserError(f"The weights of {origin.name} need --config.model.zero_first=True.")
 
     def shapes(num_classes: int) -> dict[Place, Any]:
         return flatten_dict(require_model_fits(create_model(settings, num_classes, kind), shape))
@@ -90,6 +92,12 @@ def starting_weights(
         )
     shared = [place for place in wanted if place in stored and place[1:-1] not in replaced]
     loaded = {place: stored[place].astype(wanted[place].dtype) for place in shared}
+    adapted = [p[:-2] for p in stored.keys() - wanted.keys() if p[-2:-1] == ("adapter",)]
+    if any((*layer, "kernel") in loaded for layer in adapted):
+        raise UserError(
+            f"{origin.name} has the updates of adapters, which this model would leave out.\n"
+            "Call hj.nnx.add_adapters in it too."
+        )
     if not any(place[0] == "params" for place in loaded):
         raise UserError(
             f"{origin.name} has none of this model's parameters, such as {'/'.join(max(wanted))}.\n"

@@ -4,11 +4,16 @@ import json
 import shutil
 
 import flax.linen as nn
+import numpy as np
 import optax
 import pytest
 
 import hyperjax as hj
+from hyperjax.training.checkpoints import Checkpoint, Checkpoints
+from hyperjax.training.settings import resolve
+from hyperjax.training.workdir import Run, WorkFolder
 from tests.data.refusals import refused
+from tests.layers.test_shared_rules import OVER_PARAMS, Step
 from tests.results.commands import assert_refused, command
 from tests.training import nets, runs
 
@@ -147,3 +152,26 @@ def test_a_replaced_parent_is_a_change(tmp_path, key, is_finished):
     hj.train(SMALL | {"seed": 1}, runs.arrays(), workdir=parent)
     with refused(f"The {key}", "has other weights"):
         hj.train(SMALL | {key: parent}, runs.arrays(), workdir=child)
+
+
+class Stacked(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        stack = nn.scan(Step, length=3, **OVER_PARAMS)(hj.PHMRule(2, name="rule"), name="stack")
+        return stack(x.reshape(len(x), 4), None)[0]
+
+
+def test_a_run_of_format_2_whose_shared_rule_was_stacked_still_opens(tmp_path):
+    rules, kernels = np.random.default_rng(0).normal(size=(2, 3, 2, 2, 2)).astype(np.float32)
+    params = {"rule": {"rule": rules}, "stack": {"dense": {"kernel": kernels}}}
+    config = resolve({}, model=Stacked)
+    folder = WorkFolder(tmp_path)
+    folder.write_run(Run(config, tuple("abcd"), hj.data.Preprocessing(2, 2, 1), "", True))
+    Checkpoints(folder.checkpoints).save(Checkpoint(1, {"variables": {"params": params}}, []))
+
+    images = np.arange(8, dtype=np.uint8).reshape(2, 2, 2, 1)
+    x = images.reshape(2, 4) / np.float32(255)
+    for rule, kernel in zip(rules, kernels, strict=True):
+        layer = hj.PHMDense(4, n=2, use_bias=False)
+        x = layer.apply({"params": {"rule": rule, "kernel": kernel}}, x)
+    hj.testing.assert_close(hj.load(tmp_path, model=Stacked).scores(images), nn.softmax(x))

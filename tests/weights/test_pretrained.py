@@ -19,11 +19,13 @@ import hyperjax as hj
 from hyperjax.errors import UserError
 from hyperjax.testing import assert_close, random_like
 from hyperjax.training import origins, shipped, transfer
+from hyperjax.training.building import named_class
 from hyperjax.training.checkpoints import Checkpoints
 from hyperjax.training.settings import resolve, with_absolute_sources
 from hyperjax.training.workdir import WorkFolder
 from hyperjax.weights.resnet_names import torch_state
 from tests.data.refusals import refused
+from tests.export import subjects
 
 TINY = {"model.width": 4, "model.blocks": (1,)}
 TRAINED = {"input_size": [3, 16, 16], "crop_pct": 0.9, "mean": [0.1, 0.2, 0.3], "std": [1, 2, 3]}
@@ -198,3 +200,21 @@ def test_images_are_resized_as_the_folder_says(saved, tmp_path, method):
     dataset = hj.data.open_dataset({"x": images, "y": np.arange(10) % 2}, options)
     wanted = Image.fromarray(images[0]).resize((16, 16), Image.Resampling[method.upper()])
     assert np.array_equal(hj.data.read_images(images[:1], dataset.preprocessing)[0], wanted)
+
+
+def test_what_no_shape_shows_is_not_lost_on_the_way(tmp_path):
+    file, pixels = tmp_path / "model.safetensors", hj.data.Preprocessing(4, 4, 3)
+    resnet = {"name": "rphm18", "conv": "phm", "n": 2, "width": 4, "blocks": (1,)}
+
+    def start_from(model):
+        settings = resolve({"model": model, "init_from": file})
+        return transfer.starting_weights(settings, named_class(settings), (4, 4, 3), subjects.NAMES)
+
+    subjects.untrained(resnet | {"zero_first": True}, pixels).export(file)
+    assert start_from(resnet | {"zero_first": True})
+    with refused("zero_first=True"):
+        start_from(resnet)
+    subjects.trained("adapted").export(file)
+    assert start_from(subjects.SUBJECTS["adapted"][0])
+    with refused("add_adapters"):
+        start_from(subjects.SUBJECTS["own_nnx"][0])
