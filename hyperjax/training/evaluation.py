@@ -132,13 +132,20 @@ def evaluate(
 ) -> Evaluation:
     """Scores the feeder's split on all devices, which must hold ``variables``."""
     rows = batch_rows(np.arange(len(feeder.split)), batch_size)
-    running: collections.deque[Any] = collections.deque()
-    done = []
+    losses = np.empty(len(feeder.split), np.float32)
+    scores = np.empty((len(losses), len(class_names)), np.float32)
+    running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
+
+    def collect(leave: int) -> None:
+        while len(running) > leave:
+            chosen, results = running.popleft()
+            for whole, part in zip((losses, scores), devices.gather(results), strict=True):
+                whole[chosen[chosen >= 0]] = part[chosen >= 0]
+
     hidden = None if devices.is_leader() else True  # None shows it on a terminal alone.
-    for raw in tqdm(feeder.batches(rows), "Scoring", len(rows), leave=False, disable=hidden):
-        running.append(eval_step(model, preprocessing, len(class_names), variables, raw))
-        if len(running) > _BATCHES_AHEAD:
-            done.append(devices.gather(running.popleft()))
-    done += map(devices.gather, running)
-    losses, scores = (np.concatenate(part)[rows.ravel() >= 0] for part in zip(*done, strict=True))
+    batches = tqdm(feeder.batches(rows), "Scoring", len(rows), leave=False, disable=hidden)
+    for chosen, raw in zip(rows[:, 0], batches, strict=True):
+        running.append((chosen, eval_step(model, preprocessing, len(class_names), variables, raw)))
+        collect(_BATCHES_AHEAD)
+    collect(0)
     return Evaluation(feeder.split, tuple(class_names), scores, losses)

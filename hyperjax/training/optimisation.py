@@ -10,7 +10,7 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 
 from hyperjax.errors import UserError
-from hyperjax.training.patterns import matches, named_leaves
+from hyperjax.training.patterns import Place, matches, named_leaves
 
 Options: TypeAlias = Mapping[str, Any]
 Optimiser: TypeAlias = optax.GradientTransformation
@@ -143,21 +143,42 @@ def update(
         return loss_of(params)  # A line search passes on the extras that it does not know.
 
     extras = {"value": loss, "grad": gradients, "value_fn": value_fn, "obj_fn": loss_of}
-    return optax.with_extra_args_support(optimiser).update(gradients, state, params, **extras)
+    step = functools.partial(
+        optax.with_extra_args_support(optimiser).update, gradients, state, params
+    )
+    try:
+        return step(**extras)
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+    # SAM alone takes no extras but its own, and nothing shows that it is inside a chain.
+    return step(grad_fn=lambda params, _: jax.grad(loss_of)(params))
 
 
-def schedule_free_params(params: Any, state: Any) -> dict[str, Any]:
-    """The part of ``params`` that schedule-free optimisers train, at their evaluation iterate.
+def evaluation_params(params: Any, state: Any) -> dict[str, Any]:
+    """The part of ``params`` that is not where it should be scored, at where it should.
 
-    ``state`` may be a checkpoint's dicts, which `optax.contrib.schedule_free_eval_params` does not
-    take. Any chain or partition may hold such an optimiser.
+    A schedule-free optimiser trains beside its evaluation iterate, and SAM spends steps on an
+    adversarial one. Any chain or partition may hold these. ``state`` may be a checkpoint's dicts,
+    which `optax.contrib.schedule_free_eval_params` does not take.
     """
     leaves, trained, found = named_leaves(state), flatten_dict(params), {}
-    owners = [place[:-1] for place in leaves if place[-1:] == ("weight_sum",)]
-    for owner in (owner for owner in owners if (*owner, "b1") in leaves):
-        b1, depth = leaves[*owner, "b1"], len(owner) + 1
-        for place, z in ((p[depth:], z) for p, z in leaves.items() if p[:depth] == (*owner, "z")):
-            if place not in trained:
-                raise UserError("A schedule-free optimiser must get the parameters as they are.")
+
+    def owners(field: str) -> list[Place]:
+        return [place[:-1] for place in leaves if place[-1:] == (field,)]
+
+    def like_params(*at: str) -> dict[Place, Any]:
+        tree = {place[len(at) :]: x for place, x in leaves.items() if place[: len(at)] == at}
+        if not tree.keys() <= trained.keys():
+            raise UserError("A schedule-free optimiser or SAM must get the parameters as they are.")
+        return tree
+
+    for owner in set(owners("weight_sum")) & set(owners("b1")):
+        b1 = leaves[*owner, "b1"]
+        for place, z in like_params(*owner, "z").items():
             found[place] = ((trained[place] - (1 - b1) * z) / b1).astype(trained[place].dtype)
+    for owner in owners("steps_since_sync"):
+        is_adversarial = leaves[*owner, "steps_since_sync"] > 0
+        for place, synced in like_params(*owner, "cache").items():
+            found[place] = is_adversarial * synced + ~is_adversarial * trained[place]
     return unflatten_dict(found)

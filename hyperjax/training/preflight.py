@@ -57,7 +57,7 @@ def _require_updates(settings: Settings, params: Any, own_optax: OwnOptax) -> No
         optimiser = optimisation.make_optimiser(settings, 1, own_optax)
         state, loss = optimiser.init(params), loss_of(params)
         updates, state = optimisation.update(optimiser, params, state, params, loss, loss_of)
-        return optimisation.schedule_free_params(optax.apply_updates(params, updates), state)
+        return optimisation.evaluation_params(optax.apply_updates(params, updates), state)
 
     try:
         jax.eval_shape(step, params)

@@ -72,8 +72,8 @@ class Teacher:
 def variables_to_use(
     variables: dict[str, Any], optimiser: Any, average: dict[str, Any]
 ) -> dict[str, Any]:
-    """What is scored and shipped: any moving average, or else any schedule-free iterate."""
-    iterate = optimisation.schedule_free_params(variables["params"], optimiser)
+    """What is scored and shipped: any moving average, or else the optimiser's iterate."""
+    iterate = optimisation.evaluation_params(variables["params"], optimiser)
     variables = variables | {"params": freezing.overlaid(variables["params"], iterate)}
     latest = {name: variables[name] for name in average}
     return variables | jax.tree.map(lambda mean, x: mean.astype(x.dtype), average, latest)
@@ -195,7 +195,7 @@ def make_train_step(
         )
         trained = optax.apply_updates(trainable, updates)
         variables = {"params": freezing.overlaid(params, trained), **others}
-        iterate = optimisation.schedule_free_params(trained, optimiser_state)
+        iterate = optimisation.evaluation_params(trained, optimiser_state)
         if iterate and "batch_stats" in others:
             # Running statistics must be those of the weights that are scored.
             _, (at_iterate, _) = part_loss(freezing.overlaid(trained, iterate), before, first)

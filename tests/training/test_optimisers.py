@@ -96,6 +96,17 @@ def test_a_schedule_free_optimiser_is_scored_and_shipped_at_its_own_iterate(ema,
     assert trained.result["loss"] == pytest.approx(-logs[np.arange(12), Y[12:]].mean(), 1e-4)
 
 
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_sam_is_never_scored_at_its_adversarial_weights(is_opaque):
+    params = Linear().init(jax.random.key(0), np.ones((1, 2, 2, 3)))["params"]
+    for _ in range(5 if is_opaque else 2):  # Otherwise an ascent is a step, and the fifth is one.
+        nearby = optax.tree.add_scale(params, 0.3, jax.grad(loss)(params))
+        params = optax.tree.add_scale(params, -2.0, jax.grad(loss)(nearby))
+    optimiser = contrib.sam(optax.sgd(2.0), optax.sgd(0.3), opaque_mode=is_opaque)
+    trained = train(optimiser, epochs=5, **{"optimiser.clip_norm": 99})
+    assert_close(trained.variables["params"]["head"], params["head"], 1e-4)
+
+
 class Normed(nn.Module):
     @nn.compact
     def __call__(self, x, train):
