@@ -19,10 +19,6 @@ def names(split):
     return {Path(split.name(i)).name for i in range(len(split))}
 
 
-def held_out(trained):
-    return names(trained.evaluate_validation().split), names(trained.evaluate().split)
-
-
 def add_files(folder, seed):
     suffix = (".bmp", ".tif")[seed - 1]
     write_folder(folder, *examples(3, (8, 8, 3), seed=seed), suffix=suffix)
@@ -32,14 +28,17 @@ def add_files(folder, seed):
 def first(tmp_path):
     """The files that a run on a folder with no splits trained on, and those it validated on."""
     write_folder(tmp_path / "data", *examples(90, (8, 8, 3)))
-    validation, test = held_out(hj.train(CONFIG, tmp_path / "data", workdir=tmp_path / "first"))
-    return {path.name for path in tmp_path.glob("data/*/*")} - validation - test, validation
+    hj.train(CONFIG, tmp_path / "data", workdir=tmp_path / "first")
+    dataset = hj.data.open_dataset(tmp_path / "data")
+    return names(dataset.train), names(dataset.validation)
 
 
 def assert_new(trained, first):
-    (training, chose_epoch), (validation, test) = first, held_out(trained)
-    assert not (validation | test) & training and not test & chose_epoch
-    assert trained.result["examples"] == len(test) >= 18 and len(validation) >= 6
+    (training, chose_epoch), test = first, names(trained.evaluate().split)
+    assert not test & (training | chose_epoch)
+    assert trained.result["examples"] == len(test) >= 18
+    validation = names(trained.evaluate_validation().split)
+    assert not validation & training and len(validation) >= 6
 
 
 @pytest.mark.parametrize(
