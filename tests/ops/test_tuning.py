@@ -134,3 +134,13 @@ def test_an_open_batch_is_exported_without_timing(races):
     exported = jax.export.export(function)(shape)
     assert_close(exported.call(x), layer.clone(method="block").apply({"params": params}, x))
     assert not races
+
+
+def test_a_choice_made_on_a_cpu_is_not_lowered_for_a_gpu():
+    layer = hj.QuaternionConv(8, (3, 3), method="tuned")
+    params, x = operands(layer, (2, 6, 6, 8))
+    with tuning.decided_by(lambda *_: "winograd"):
+        traced = jax.jit(layer.apply).trace({"params": params}, x)
+    for platform, convolutions in (("cpu", 0), ("cuda", 1)):
+        program = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert program.count("stablehlo.convolution") == convolutions

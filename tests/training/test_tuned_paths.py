@@ -3,7 +3,9 @@
 import json
 import shutil
 import threading
+import types
 
+import jax
 import pytest
 
 import hyperjax as hj
@@ -21,7 +23,7 @@ def test_a_resumed_run_and_its_model_hold_to_the_record(
     changes = {"model.method": "tuned", "epochs": 2}
     assert train(**changes) == 0
     choices = json.loads((tmp_path / "tuned.json").read_text())
-    assert list(choices.values()) == ["matmul"]  # At this width, the three layers are alike.
+    assert list(choices["cpu"].values()) == ["matmul"]  # At this width, the layers are alike.
     unbroken = shutil.copytree(tmp_path, tmp_path_factory.mktemp("tuned") / "run")
 
     monkeypatch.setattr(tuning, "_cached", lambda contest, device: pytest.fail("timed again"))
@@ -38,6 +40,22 @@ def test_other_processes_wait_for_the_first_and_time_nothing(tmp_path, monkeypat
     leader.start()
     with tuned_paths.recording(tmp_path):
         assert tuning._decide.get()("a layer", pytest.fail) == "winograd"
+
+
+@pytest.mark.parametrize("stored", [{"cpu": {"a layer": "winograd"}}, {"a layer": "winograd"}])
+def test_a_choice_holds_for_the_device_that_made_it(stored, tmp_path, monkeypatch):
+    def followed():
+        with tuned_paths.following(tuned_paths.read(tmp_path)):
+            return tuning._decide.get()("a layer", pytest.fail)
+
+    write_json(tmp_path / "tuned.json", stored)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "devices", lambda *_: [types.SimpleNamespace(device_kind="a card")])
+        assert followed() == "auto"
+        with tuned_paths.recording(tmp_path):
+            assert tuning._decide.get()("a layer", lambda: "factored_conv") == "factored_conv"
+        assert followed() == "factored_conv"
+    assert followed() == "winograd"
 
 
 def test_a_damaged_record_is_named(tmp_path):
