@@ -1,8 +1,9 @@
 """The same convolution in shapes that suit cuDNN. `make gpu-compile` shows what each one saves."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -47,41 +48,57 @@ def _aligned(convolve: Convolve, x: jax.Array, kernel: jax.Array, geometry: Geom
 
 def _is_wider_than_its_output(geometry: Geometry) -> bool:
     """Whether the window is larger than the output, and one phase of its stride is not."""
-    fits = all(1 < _phased(axis).window <= axis.outputs for axis in geometry.axes)
+    fits = all(1 < math.ceil(a.window / a.stride) <= a.outputs for a in geometry.axes)
     return fits and geometry.taps > math.prod(geometry.outputs)
-
-
-def _phased(axis: Axis) -> Axis:
-    window = math.ceil(axis.window / axis.stride)
-    return Axis(axis.outputs + window - 1, window)
 
 
 def _by_phases(
     convolve: Convolve, x: jax.Array, kernel: jax.Array, geometry: Geometry
 ) -> jax.Array:
-    """Moves the phases of each stride into the channels: 9×9 with stride 2 becomes 5×5.
+    """Moves the phases of each stride into the channels: 9×9 with stride 2 becomes 5×5 to 4×4.
 
     XLA takes the smaller of two operands for the filter. So it misreads both gradients of a window
     that is larger than the output, and convolves the kernel by a gradient spread out with zeros.
+    Phases of unequal length are convolved apart, since a tap of zeros would let a NaN through.
     """
-    phased = Geometry(tuple(map(_phased, geometry.axes)))
-    pixels, taps = [], []
-    for axis, short in zip(geometry.axes, phased.axes, strict=True):
-        before = axis.padding[0]
-        pixels.append((before, short.size * axis.stride - axis.size - before, 0))
-        taps.append((0, short.window * axis.stride - axis.window, 0))
-    whole, strides = (0, 0, 0), [axis.stride for axis in geometry.axes]
-    x = lax.pad(x, x.dtype.type(0), [whole, *pixels, whole])
-    kernel = lax.pad(kernel, kernel.dtype.type(0), [*taps, whole, whole])
-    x, kernel = _phases_to_channels(x, strides, 1), _phases_to_channels(kernel, strides, 0)
-    return _aligned(convolve, x, kernel, phased)
+
+    def part(phases: Sequence[range]) -> jax.Array:
+        pixels, taps, axes = x, kernel, []
+        for index, (axis, own) in enumerate(zip(geometry.axes, phases, strict=True)):
+            window = len(range(own.start, axis.window, axis.stride))
+            axes.append(Axis(axis.outputs + window - 1, window))
+            start = own.start - axis.padding[0]
+            pixels = _cut(pixels, index + 1, start, axes[-1].size, axis.stride)
+            taps = _cut(taps, index, own.start, window, axis.stride)
+        strides, counts = [axis.stride for axis in geometry.axes], list(map(len, phases))
+        pixels = _phases_to_channels(pixels, strides, counts, 1)
+        taps = _phases_to_channels(taps, strides, counts, 0)
+        return _aligned(convolve, pixels, taps, Geometry(tuple(axes)))
+
+    parts = map(part, itertools.product(*map(_phases_by_length, geometry.axes)))
+    return functools.reduce(jnp.add, parts)
 
 
-def _phases_to_channels(array: jax.Array, strides: list[int], first: int) -> jax.Array:
-    """The spatial axes start at ``first``, and the channels follow them."""
+def _phases_by_length(axis: Axis) -> list[range]:
+    longer = axis.window % axis.stride
+    return [phases for phases in (range(longer), range(longer, axis.stride)) if phases]
+
+
+def _cut(array: jax.Array, axis: int, start: int, steps: int, stride: int) -> jax.Array:
+    """So many whole strides from ``start`` on, with zeros where they leave the array."""
+    edges = [(0, 0, 0)] * array.ndim
+    edges[axis] = (-start, start + steps * stride - array.shape[axis], 0)
+    return lax.pad(array, array.dtype.type(0), edges)
+
+
+def _phases_to_channels(
+    array: jax.Array, strides: list[int], counts: list[int], first: int
+) -> jax.Array:
+    """Keeps so many phases of each stride. The axes from ``first`` on are space, then channels."""
     channels = first + len(strides)
-    for index, stride in enumerate(strides, first):
+    for index, (stride, count) in enumerate(zip(strides, counts, strict=True), first):
         before, size, after = array.shape[:index], array.shape[index], array.shape[index + 1 :]
         split = array.reshape(*before, size // stride, stride, *after)
-        array = lax.collapse(jnp.moveaxis(split, index + 1, channels), channels, channels + 2)
+        kept = lax.slice_in_dim(split, 0, count, axis=index + 1)
+        array = lax.collapse(jnp.moveaxis(kept, index + 1, channels), channels, channels + 2)
     return array

@@ -54,7 +54,13 @@ def test_an_arranged_convolution_has_the_same_values_and_gradients(axes, inputs,
     [
         (hj.VectormapConv(90, (3, 3)), (4, 4, 90), "3x3x92x92", "3x3x90x90"),
         (hj.VectormapConv(180, (1, 1), dtype="bfloat16"), (4, 4, 90), "1x1x96x184", "1x1x90x180"),
-        (hj.QuaternionConv(8, (9, 9), strides=2, padding=0), (20, 20, 4), "5x5x16x8", "9x9x4x8"),
+        (hj.QuaternionConv(8, (8, 8), strides=2, padding=0), (20, 20, 4), "4x4x16x8", "8x8x4x8"),
+        (
+            hj.QuaternionConv(8, (9, 9), strides=2, padding=0),
+            (20, 20, 4),
+            "5x5x4x8 5x4x4x8 4x5x4x8 4x4x4x8",
+            "9x9x4x8",
+        ),
     ],
 )
 def test_only_a_gpu_takes_the_arranged_kernel(layer, shape, on_a_gpu, on_a_cpu):
@@ -64,5 +70,12 @@ def test_only_a_gpu_takes_the_arranged_kernel(layer, shape, on_a_gpu, on_a_cpu):
     def kernels(lowered):
         return re.findall(r"stablehlo\.convolution.*, tensor<([\dx]+)x\w+>\)", lowered.as_text())
 
-    assert kernels(lower_for_cuda(jax.jit(layer.apply).trace(variables, x))) == [on_a_gpu]
+    assert kernels(lower_for_cuda(jax.jit(layer.apply).trace(variables, x))) == on_a_gpu.split()
     assert kernels(jax.jit(layer.clone(method="block").apply).lower(variables, x)) == [on_a_cpu]
+
+
+def test_phases_keep_a_nan_within_its_windows():
+    geometry, kernel = Geometry((Axis(20, 9, 2),) * 2), jnp.ones((9, 9, 1, 1))
+    x = jnp.ones((1, 20, 20, 1)).at[0, 9, 11].set(jnp.nan)
+    found = jax.jit(cudnn.arranged(convolve, kernel, geometry))(x, kernel)
+    np.testing.assert_array_equal(found, convolve(x, kernel, geometry))
