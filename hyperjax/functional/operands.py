@@ -153,13 +153,16 @@ class Operands:
         # Left to JAX, an algebra's array keeps the type of its first use, under x64 or not.
         tensor = jnp.asarray(self.rule.tensor, jnp.promote_types(x.dtype, jnp.float32))
         # Here nothing is gained by a fast path, and the block kernel compiles soonest.
-        is_plain = self.is_initializing or x.shape[0] == 0 or jnp.iscomplexobj(x)
+        is_plain = self.is_initializing or 0 in x.shape or jnp.iscomplexobj(x)
         method = self.method
         if method == "tuned" and is_plain:
             method = "auto"
         elif method == "tuned":
             method = contests.for_product(x, tensor, kernel, problem, self.precision)
         chosen = plan.choose(method, problem)  # Which also refuses a method that does not suit.
+        is_timed_on_cpu = self.method == "tuned" and plan.default_device().platform == "cpu"
+        if is_timed_on_cpu and chosen != plan.Plan():  # The program may be lowered for a GPU too.
+            chosen = chosen._replace(cpu_only=True)
         return tensor, kernel, plan.Plan() if is_plain else chosen
 
 

@@ -58,7 +58,9 @@ class Operation(abc.ABC):
         raise NotImplementedError(f"{self} is not linear.")
 
     def __call__(self, *operands: jax.Array) -> Arrays:
-        return _primitive.bind(*varying_alike(operands), operation=self)
+        results = _primitive.bind(*varying_alike(operands), operation=self)
+        # `checkify` looks for NaN only after JAX's own arithmetic. XLA removes this product.
+        return [result * 1 for result in results]
 
 
 def jvp_of(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from hyperjax.checks import is_below
 from hyperjax.ops import cudnn
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import automatic_grid, whole_images
@@ -63,8 +64,10 @@ def _convolution(
     axes = geometry.axes
     if not axes:
         return jnp.matmul(x, kernel, precision=precision)
-    if not all(isinstance(edge, numbers.Integral) for axis in axes for edge in axis.padding):
-        # With strides, SAME depends on a symbolic size, and the convolution takes only constants.
+    # With strides, SAME depends on a symbolic size, and the convolution takes only constants. And
+    # on a CPU it reads stray memory if it is to crop the whole input away.
+    is_symbolic = not all(isinstance(e, numbers.Integral) for axis in axes for e in axis.padding)
+    if is_symbolic or any(is_below(a.extent + min(0, *a.padding), 1) for a in axes):
         edges = [(*axis.padding, axis.input_dilation - 1) for axis in axes]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         axes = tuple(axis._replace(padding=(0, 0), input_dilation=1) for axis in axes)

@@ -16,8 +16,13 @@ class Axis(NamedTuple):
     input_dilation: int = 1
 
     @property
+    def extent(self) -> int:
+        """From the first pixel to the last, with the holes of a dilated input."""
+        return 0 if self.size == 0 else (self.size - 1) * self.input_dilation + 1
+
+    @property
     def outputs(self) -> int:
-        padded = (self.size - 1) * self.input_dilation + 1 + sum(self.padding)
+        padded = self.extent + sum(self.padding)
         return (padded - (self.window - 1) * self.dilation - 1) // self.stride + 1
 
 

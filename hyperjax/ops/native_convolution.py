@@ -90,8 +90,7 @@ class Convolution:
 
     def _filters(self, weights: Arrays) -> list[ArrayLike]:
         """Whether a tap is masked, which folding would hide, and then the folded weights."""
-        by_tap = weights[0].reshape(self.kernel_shape[0], -1, *self.kernel_shape[-2:])
-        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(by_tap)
+        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
         return [is_masked, *self._fold_weights(weights)]
 
     def _layouts(self, batch: int) -> list[Layout]:

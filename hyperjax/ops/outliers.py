@@ -9,46 +9,49 @@ A pixel under a masked tap has to cancel too, so such a kernel never takes tiles
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from hyperjax.native.primitive import Arrays, Operation, Shape, Tangents
-from hyperjax.ops.winograd import Tiling
+from hyperjax.ops.geometry import Axis
+from hyperjax.ops.winograd import Tiling, on_grid
 
 # A tile may hold values this many times the largest in each of its windows.
 _MOST_RATIO = 16
 
 
 class Product(Protocol):
-    """A hashable function that is linear in its images, and in its list of weights."""
+    """A hashable convolution by tiles, which is linear in its images and in its matrices."""
 
     @property
     def tilings(self) -> Sequence[Tiling]: ...
 
-    def __call__(self, x: jax.Array, weights: Arrays) -> jax.Array: ...
+    def patches(self) -> "Product": ...
+
+    def matrices(self, kernel: jax.Array) -> Arrays: ...
+
+    def __call__(self, x: jax.Array, matrices: Arrays) -> jax.Array: ...
 
 
-def guarded(by_tiles: Product, by_patches: Product, x: jax.Array, weights: Arrays) -> jax.Array:
-    """The first half of the ``weights`` is for the tiles, and the second for the patches."""
-    like = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, *weights)]
-    y = jax.eval_shape(by_tiles, like[0], like[1 : 1 + len(weights) // 2])
-    shapes = tuple(array.shape for array in weights)
-    operation = _Guarded(by_tiles, by_patches, x.shape[1:], y.shape[1:], shapes, "output")
-    return operation(x, *weights)[0]
+def guarded(product: Product, x: jax.Array, matrices: Arrays, kernel: jax.Array) -> jax.Array:
+    """By tiles or, where those would not be exact, by patches. ``matrices`` may be left empty."""
+    outputs = [tiling.axis.outputs for tiling in product.tilings]
+    channels = len(kernel) * kernel.shape[-1]
+    shapes = tuple(array.shape for array in (*matrices, kernel))
+    operation = _Guarded(product, x.shape[1:], (*outputs, channels), shapes, "output")
+    return operation(x, *matrices, kernel)[0]
 
 
 def has_masked_tap(kernel: jax.Array) -> jax.Array:
-    """Whether some taps of ``kernel (parts, taps, inputs, outputs)`` are zeros, and others not.
+    """Whether some taps of ``kernel (n, *window, in, out)`` are zeros, and others are not.
 
     A mask of the window shows in any one input, and reading all would slow a small batch down.
     """
-    is_zero = (kernel[:, :, -1] == 0).all((0, -1))
+    is_zero = (kernel[..., -1, :] == 0).all((0, -1))
     return is_zero.any() & ~is_zero.all()
 
 
@@ -57,22 +60,21 @@ class _Guarded(Operation):
     """Gives the "output" from ``(x, *weights)``, the gradient of the "input" from ``(gradient,
     *weights)``, or those of the "weights" from ``(x, gradient)``."""
 
-    by_tiles: Product
-    by_patches: Product
+    product: Product
     input_shape: Shape
     output_shape: Shape
     weight_shapes: tuple[Shape, ...]
     wanted: str
 
     def portable(self, *operands: jax.Array) -> Arrays:
-        half = len(self.weight_shapes) // 2
-        by_tiles = functools.partial(self._by, lambda x, w: self.by_tiles(x, w[:half]))
-        by_patches = functools.partial(self._by, lambda x, w: self.by_patches(x, w[half:]))
-        takes_tiles = _is_even(operands[0], self.by_tiles.tilings, self.wanted == "input")
+        tiles, patches = self.product, self.product.patches()
+        by_tiles = functools.partial(
+            self._by, lambda x, w: tiles(x, w[:-1] or tiles.matrices(w[-1]))
+        )
+        by_patches = functools.partial(self._by, lambda x, w: patches(x, patches.matrices(w[-1])))
+        takes_tiles = _is_even(operands[0], self.product.tilings, self.wanted == "input")
         if self.wanted != "weights":
-            taps = math.prod(tiling.axis.window for tiling in self.by_patches.tilings)
-            rows = [w[0].reshape(w.shape[1], taps, -1, w.shape[-1]) for w in operands[1 + half :]]
-            takes_tiles &= ~has_masked_tap(jnp.concatenate(rows))
+            takes_tiles &= ~has_masked_tap(operands[-1])
         return lax.cond(takes_tiles, by_tiles, by_patches, *operands)
 
     def native(self, *operands: jax.Array) -> Arrays:
@@ -131,29 +133,26 @@ def _is_even(images: jax.Array, tilings: Sequence[Tiling], transposed: bool) -> 
     """
     magnitudes = jnp.moveaxis(jnp.abs(images).max(-1), 0, -1)
     inputs = [tiling.pixels().swapaxes(0, 1).reshape(tiling.tiles, -1) for tiling in tilings]
-    outputs = [np.arange(t.tiles * t.tile).reshape(t.tiles, t.tile) for t in tilings]
+    outputs = [jnp.arange(t.tiles * t.tile).reshape(t.tiles, t.tile) for t in tilings]
     read, served = (outputs, inputs) if transposed else (inputs, outputs)
-    windows = [Tiling(tiling.axis, 1).pixels()[0] for tiling in tilings]
-    if transposed:
-        windows = [_readers(each, t.axis.size) for each, t in zip(windows, tilings, strict=True)]
+    windows = [_readers(t.axis) if transposed else Tiling(t.axis, 1).pixels()[0] for t in tilings]
     in_tile = _pooled(jnp.max, 0, magnitudes, read)
-    in_weakest_window = _pooled(jnp.min, np.inf, _pooled(jnp.max, 0, magnitudes, windows), served)
+    in_weakest_window = _pooled(jnp.min, jnp.inf, _pooled(jnp.max, 0, magnitudes, windows), served)
     return jnp.all(jnp.isfinite(in_tile) & (in_tile / _MOST_RATIO <= in_weakest_window))
 
 
-def _readers(windows: np.ndarray, size: int) -> np.ndarray:
-    """From the pixel at each ``(output, tap)`` to the output at each ``(pixel, tap)``, or -1."""
-    outputs, taps = np.nonzero(windows >= 0)
-    readers = np.full((size, windows.shape[1]), -1)
-    readers[windows[outputs, taps], taps] = outputs
-    return readers
+def _readers(axis: Axis) -> jax.Array:
+    """The output that reads at each ``(pixel, tap)``; negative if none does."""
+    pixel, tap = jnp.indices((axis.size, axis.window), jnp.int32, True)
+    place = pixel * axis.input_dilation + axis.padding[0] - tap * axis.dilation
+    return on_grid(place, axis.stride, axis.outputs)
 
 
 def _pooled(
-    reduce: Callable[..., jax.Array], outside: float, x: jax.Array, tables: Sequence[np.ndarray]
+    reduce: Callable[..., jax.Array], outside: float, x: jax.Array, tables: Sequence[jax.Array]
 ) -> jax.Array:
     """Along each of the first axes, reduces the entries that each row of its table names."""
     for axis, table in enumerate(tables):
-        places = np.where(table < 0, x.shape[axis], table)
+        places = jnp.where(table < 0, x.shape[axis], table)
         x = reduce(jnp.take(x, places, axis, mode="fill", fill_value=outside), axis + 1)
     return x

@@ -43,11 +43,13 @@ _MOST_NATIVE_COMPONENTS = 8
 _LARGE_KERNEL, _LEAST_NATIVE_ROWS = 128 * 128, 256
 # The transforms grow with the square of a window, and a thin layer's input is copied for each run
 # of its taps. Beyond these, XLA's convolution is about as fast, and starts much sooner.
-_LONGEST_WINDOW, _MOST_FOLDED_RUNS = 128, 8
+_LONGEST_WINDOW, _MOST_TAPS, _MOST_FOLDED_RUNS = 128, 512, 8
 # How many times smaller than the block kernel the expanded input must be, to take its place.
 _UNEXPANDED_MARGIN = 4
 # The batch goes through in chunks whose tiles are about this large, so that they stay in cache.
 _CHUNK_ELEMENTS = 2**22
+# A chunk is at least one example. XLA's convolution takes one with more tiles than this.
+_MOST_TILE_ELEMENTS = 2**25
 
 
 class Plan(NamedTuple):
@@ -70,6 +72,11 @@ class Plan(NamedTuple):
     unexpanded: bool = False
     in_panels: bool = False
     largest_tile: int = MOST_POINTS
+
+    @property
+    def is_winograd(self) -> bool:
+        """Whether this is a JAX path whose tiles have several outputs."""
+        return any(tile > 1 for tile in self.tiles or ())
 
     def for_default_device(self) -> "Plan":
         """The plan for weights that are made now, and so cannot wait for a program's platform."""
@@ -126,7 +133,8 @@ def choose(method: str, problem: Problem) -> Plan:
         problem = problem._replace(algebra=None)
     axes = problem.geometry.axes
     algebra = problem.algebra if problem.algebra and problem.algebra.factorisation else None
-    if method in AUTOMATIC and any(axis.window > _LONGEST_WINDOW for axis in axes):
+    is_long = problem.geometry.taps > _MOST_TAPS or any(a.window > _LONGEST_WINDOW for a in axes)
+    if method in AUTOMATIC and is_long:
         return Plan()
     if method == "auto" and algebra is None and _unexpanded_wins(problem):
         return Plan(unexpanded=True, cpu_only=True)
@@ -155,7 +163,9 @@ def choose(method: str, problem: Problem) -> Plan:
         for size in sizes
         for factored in algebras
     ]
-    return min(plans, key=lambda plan: _cost(plan, problem))
+    if method in AUTOMATIC:
+        plans = [plan for plan in plans if _tile_elements(plan, problem) <= _MOST_TILE_ELEMENTS]
+    return min(plans, key=lambda plan: _cost(plan, problem), default=Plan())
 
 
 def candidates(problem: Problem) -> list[str]:
@@ -232,6 +242,12 @@ def _tile(axis: Axis, size: int) -> int:
     if taps == 1 or axis.dilation > 1:
         return 1
     return max(1, min(size, MOST_POINTS - taps + 1))
+
+
+def _tile_elements(plan: Plan, problem: Problem) -> int:
+    """For one example."""
+    tilings = map(Tiling, problem.geometry.axes, plan.tiles or ())
+    return problem.inputs * math.prod(each.points * each.tiles * each.folded for each in tilings)
 
 
 def _cost(plan: Plan, problem: Problem) -> float:

@@ -27,9 +27,9 @@ class Weights:
     """A kernel in the form that its plan multiplies by. It serves any batch and image size.
 
     ``arrays`` holds one real kernel, or one for each product of a factorisation. Winograd's
-    method has them twice: for its tiles, and as patches for an input with outliers. The native path
-    keeps the kernel and the rule, and expands them in the cache: reading the result is slower. An
-    unexpanded plan keeps them too.
+    method adds the kernel that they came from, for an input with outliers, or keeps that alone if
+    it is used once. The native path keeps the kernel and the rule, and expands them in the cache:
+    reading the result is slower. An unexpanded plan keeps them too.
     """
 
     arrays: list[jax.Array]
@@ -39,6 +39,8 @@ class Weights:
 
     def serve(self, x: jax.Array, geometry: Geometry) -> bool:
         """Whether `apply` can multiply ``x`` by these, which were made for another input."""
+        if 0 in x.shape:  # Only the block kernel takes an input with nothing in it.
+            return False
         if self.plan.tiles is None:
             return x.dtype == self.arrays[0].dtype
         return not (geometry.is_symbolic or jnp.iscomplexobj(x))
@@ -67,7 +69,9 @@ def multiply(
 
     def following(plan: Plan) -> Callable[..., jax.Array]:
         def both(x: jax.Array, finish: Finish, *operands: Any) -> jax.Array:
-            weights = functools.partial(_prepare, geometry=geometry, plan=plan)(*operands)
+            weights = functools.partial(_prepare, geometry=geometry, plan=plan, once=True)(
+                *operands
+            )
             return _apply(x, weights, finish, geometry, precision)
 
         if plan.tiles is None:
@@ -96,7 +100,12 @@ def prepare(
 
 
 def _prepare(
-    rule: ArrayLike, kernel: jax.Array, scale: jax.Array | None, geometry: Geometry, plan: Plan
+    rule: ArrayLike,
+    kernel: jax.Array,
+    scale: jax.Array | None,
+    geometry: Geometry,
+    plan: Plan,
+    once: bool = False,
 ) -> Weights:
     n, groups = len(kernel), geometry.groups
     if plan.native or plan.unexpanded:
@@ -104,21 +113,24 @@ def _prepare(
     if plan.tiles is not None:
         # The transforms amplify rounding too much for half precision.
         kernel = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
-    if plan.factored and plan.factored.factorisation:
-        # Components share these weights, so the scale has to wait for the output.
-        kernels = _combine(plan.factored.factorisation.weights, jnp.unstack(kernel))
-    else:
+    # The components of a factorisation share their weights, so its scale waits for the output.
+    if not plan.factored:
         real = block.block_kernel(rule, kernel, groups)
         if scale is not None:
             real = (real * block.swap_channel_blocks(scale, n, groups)).astype(kernel.dtype)
-        kernels, scale = [real], None
-    if plan.tiles is not None:
-        kernels = [
-            tile_matmul.tile_matrices(real, tilings, groups)
-            for tilings in _tilings(geometry, plan)
-            for real in kernels
-        ]
-    return Weights(kernels, scale, n, plan)
+        kernel, scale = real[None], None
+    if plan.tiles is None:
+        return Weights(_real_kernels(kernel, plan.factored), scale, n, plan)
+    if plan.is_winograd and once:  # Made just before their use, the matrices stay in the cache.
+        return Weights([kernel], scale, n, plan)
+    matrices = _Tiled.of(geometry, plan).matrices(kernel)
+    return Weights([*matrices, kernel] if plan.is_winograd else matrices, scale, n, plan)
+
+
+def _real_kernels(kernel: jax.Array, factored: Algebra | None) -> list[jax.Array]:
+    if factored and factored.factorisation:
+        return _combine(factored.factorisation.weights, jnp.unstack(kernel))
+    return [kernel[0]]
 
 
 @functools.partial(jax.jit, static_argnames=("geometry", "precision"))
@@ -149,7 +161,7 @@ def _unfinished(
 ) -> jax.Array:
     plan, groups = weights.plan, geometry.groups
     # A block kernel wants each group's channels together. A factorisation wants components apart.
-    mixed, apart = (1, weights.n) if plan.factored else (weights.n, 1)
+    mixed = 1 if plan.factored else weights.n
     x = block.swap_channel_blocks(x, mixed, groups)
     if plan.unexpanded:
         y = _unexpanded(x, weights, precision)
@@ -163,19 +175,11 @@ def _unfinished(
     elif plan.tiles is None:
         y = block.real_convolution(x, weights.arrays[0], geometry, precision)
     else:
-        ways = [
-            _Tiled(tilings, apart * groups, plan.factored, precision)
-            for tilings in _tilings(geometry, plan)
-        ]
-
-        def convolve(x: jax.Array) -> jax.Array:
-            x = x.astype(weights.arrays[0].dtype)
-            if len(ways) == 1:
-                return ways[0](x, weights.arrays)
-            return outliers.guarded(ways[0], ways[1], x, weights.arrays)
-
-        shapes = [matrices.shape for matrices in weights.arrays[: len(weights.arrays) // len(ways)]]
-        y = _in_chunks(convolve, x, chunk_count(x.shape[0], shapes, ways[0].tilings))
+        tiled, wide = _Tiled.of(geometry, plan, precision), x.astype(weights.arrays[0].dtype)
+        if plan.is_winograd:
+            y = outliers.guarded(tiled, wide, weights.arrays[:-1], weights.arrays[-1])
+        else:
+            y = tiled(wide, weights.arrays)
     y = block.swap_channel_blocks(y, groups, mixed)
     return (y if weights.scale is None else y * weights.scale).astype(x.dtype)
 
@@ -194,31 +198,42 @@ def _unexpanded(x: jax.Array, weights: Weights, precision: lax.PrecisionLike) ->
     return y.reshape(x.shape[0], n * outputs)
 
 
-def _tilings(geometry: Geometry, plan: Plan) -> list[tuple[Tiling, ...]]:
-    """The plan's and, after Winograd's, that of patches."""
-    assert plan.tiles is not None
-    own = tuple(map(Tiling, geometry.axes, plan.tiles))
-    is_winograd = any(tile > 1 for tile in plan.tiles)
-    return [own, tuple(Tiling(axis, 1) for axis in geometry.axes)] if is_winograd else [own]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Tiled:
-    """A convolution by `tile_matmul`. ``groups`` counts a factorised algebra's components too."""
+    """A convolution by `tile_matmul`."""
 
     tilings: tuple[Tiling, ...]
     groups: int
     factored: Algebra | None
     precision: lax.PrecisionLike
 
-    def __call__(self, x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
-        tiles = tile_matmul.to_tiles(x, self.tilings, self.groups)
+    @classmethod
+    def of(cls, geometry: Geometry, plan: Plan, precision: lax.PrecisionLike = None) -> "_Tiled":
+        assert plan.tiles is not None
+        tilings = tuple(map(Tiling, geometry.axes, plan.tiles))
+        return cls(tilings, geometry.groups, plan.factored, precision)
+
+    def patches(self) -> "_Tiled":
+        return dataclasses.replace(self, tilings=tuple(Tiling(t.axis, 1) for t in self.tilings))
+
+    def matrices(self, kernel: jax.Array) -> list[jax.Array]:
+        kernels = _real_kernels(kernel, self.factored)
+        return [tile_matmul.tile_matrices(real, self.tilings, self.groups) for real in kernels]
+
+    def __call__(self, x: jax.Array, matrices: Sequence[jax.Array]) -> jax.Array:
+        apart = self.factored.n if self.factored else 1
         matmul = functools.partial(jnp.matmul, precision=self.precision)
-        if self.factored:
-            products = _by_factorisation(matmul, tiles, weights, self.factored, 1)
-        else:
-            products = matmul(tiles, weights[0])
-        return tile_matmul.to_pixels(products, self.tilings)
+
+        def convolve(x: jax.Array) -> jax.Array:
+            tiles = tile_matmul.to_tiles(x, self.tilings, apart * self.groups)
+            if self.factored:
+                products = _by_factorisation(matmul, tiles, matrices, self.factored, 1)
+            else:
+                products = matmul(tiles, matrices[0])
+            return tile_matmul.to_pixels(products, self.tilings)
+
+        shapes = [each.shape for each in matrices]
+        return _in_chunks(convolve, x, chunk_count(x.shape[0], shapes, self.tilings))
 
 
 def _by_factorisation(

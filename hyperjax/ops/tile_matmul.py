@@ -8,6 +8,7 @@ Each step is skipped where it is the identity.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -55,13 +56,15 @@ def _gather(pixels: jax.Array, images: int, tilings: Sequence[Tiling]) -> jax.Ar
     One gather pads, strides and overlaps. XLA runs it and its transpose, a scatter, at the speed
     of memory; a stack of slices is several times slower backward.
     """
+    is_in_order = all(a.folded == 1 or b.tiles == 1 for a, b in itertools.combinations(tilings, 2))
+    if is_in_order and all(tiling.is_partition for tiling in tilings):
+        return pixels
     table = pixel_table(tilings)
     size = math.prod(tiling.axis.size for tiling in tilings)
-    if len(table) == 1 and np.array_equal(table.ravel(), np.arange(size)):
-        return pixels
-    first_pixels = size * jnp.arange(images)[:, None, None]
-    rows = jnp.where(table[:, None] >= 0, table[:, None] + first_pixels, pixels.shape[0])
-    return jnp.take(pixels, rows.ravel(), axis=0, mode="fill", fill_value=0)
+    rows = table[:, None] + size * jnp.arange(images)[:, None, None]
+    is_pixel = jnp.broadcast_to(table[:, None] >= 0, rows.shape).reshape(-1, 1)
+    # `checkify` would report an index past the end, even one that is meant to read a zero.
+    return jnp.where(is_pixel, jnp.take(pixels, jnp.maximum(rows, 0).ravel(), 0, mode="clip"), 0)
 
 
 def to_pixels(y: jax.Array, tilings: Sequence[Tiling]) -> jax.Array:

@@ -9,8 +9,11 @@ the channels and needs no transform: that is the usual matrix of patches.
 import functools
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hyperjax.ops.geometry import Axis
@@ -19,6 +22,8 @@ from hyperjax.ops.geometry import Axis
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0)
 # The error grows quickly with the points in a tile. Seven keep it under 1e-4 in float32.
 MOST_POINTS = len(_POINTS) + 1
+# A constant table is read sooner, but stays in memory for every size of input that was traced.
+_LARGEST_CONSTANT = 2**16
 
 
 class Tiling(NamedTuple):
@@ -46,19 +51,31 @@ class Tiling(NamedTuple):
         """Tiles along the axis. The last may reach past the end."""
         return math.ceil(self.axis.outputs / self.tile)
 
-    def pixels(self) -> np.ndarray:
+    @property
+    def is_partition(self) -> bool:
+        """Whether the tiles read each pixel once, in order, and need no transform."""
+        axis = self.axis
+        is_dense = axis.dilation == axis.input_dilation == 1 and axis.padding[0] == 0
+        abuts = axis.stride == self.folded or self.tiles == 1
+        return is_dense and abuts and self.points == 1 and self.tiles * self.folded == axis.size
+
+    def pixels(self, xp: ModuleType = jnp) -> jax.Array:
         """The pixel read at each ``(point, tile, folded)``; negative where that is a zero.
 
         So are the pixels that lie past every window.
         """
         axis = self.axis
-        point, tile, folded = np.indices((self.points, self.tiles, self.folded))
-        place = (tile * self.tile + point) * axis.stride + folded * axis.dilation - axis.padding[0]
-        pixel, hole = np.divmod(place, axis.input_dilation)
-        last = (
-            (axis.outputs - 1) * axis.stride + (axis.window - 1) * axis.dilation - axis.padding[0]
-        )
-        return np.where((hole == 0) & (pixel < axis.size) & (place <= last), pixel, -1)
+        point, tile, folded = xp.indices((self.points, self.tiles, self.folded), np.int32, True)
+        place = (tile * self.tile + point) * axis.stride + folded * axis.dilation
+        last = (axis.outputs - 1) * axis.stride + (axis.window - 1) * axis.dilation
+        pixel = on_grid(place - axis.padding[0], axis.input_dilation, axis.size, xp)
+        return xp.where(place <= last, pixel, -1)
+
+
+def on_grid(place: jax.Array, step: int, count: int, xp: ModuleType = jnp) -> jax.Array:
+    """Which of ``count`` points, ``step`` apart from zero on, is at each place, or negative."""
+    index, rest = (place, 0) if step == 1 else xp.divmod(place, step)
+    return xp.where((rest == 0) & (index < count), index, -1)
 
 
 class Transforms(NamedTuple):
@@ -86,11 +103,13 @@ def toom_cook(tile: int, taps: int, values: Sequence[float] = _POINTS) -> Transf
     return Transforms(evaluation(taps), np.linalg.inv(evaluation(points)).T, evaluation(tile).T)
 
 
-def pixel_table(tilings: Sequence[Tiling]) -> np.ndarray:
+def pixel_table(tilings: Sequence[Tiling]) -> jax.Array:
     """The flat pixel read at each ``(point, tile, folded)`` of all axes, or -1 for a zero."""
-    table = np.zeros((1, 1, 1), np.int32)
+    entries = math.prod(tiling.points * tiling.tiles * tiling.folded for tiling in tilings)
+    xp = np if entries <= _LARGEST_CONSTANT else jnp
+    table = xp.zeros((1, 1, 1), np.int32)
     for tiling in tilings:
-        outer, inner = table[:, None, :, None, :, None], tiling.pixels()[:, None, :, None, :]
-        joined = np.where((outer >= 0) & (inner >= 0), outer * tiling.axis.size + inner, -1)
+        outer, inner = table[:, None, :, None, :, None], tiling.pixels(xp)[:, None, :, None, :]
+        joined = xp.where((outer >= 0) & (inner >= 0), outer * tiling.axis.size + inner, -1)
         table = joined.reshape(len(table) * tiling.points, -1, table.shape[2] * tiling.folded)
-    return table.astype(np.int32)
+    return table

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from packaging.requirements import Requirement
 
 import hyperjax as hj
@@ -369,3 +370,19 @@ def test_training_without_kernels_says_so_in_one_line(install, caplog):
     with caplog.at_level("INFO", "hyperjax"):
         hj.train("quickstart", arrays, overrides={"epochs": 1, "model.width": 2})
     assert len([line for line in caplog.messages if "kernels were not built" in line]) == 1
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["quaternion", "vectormap"])
+def test_checkify_finds_a_nan_that_a_kernel_makes(name):
+    layer, shape = KINDS[name]
+    params, x = operands(layer, shape)
+
+    def backward(gradient):
+        return jax.vjp(lambda x: layer.apply({"params": params}, x), x)[1](gradient)
+
+    y = layer.apply({"params": params}, x)
+    for function, given in ((lambda x: layer.apply({"params": params}, x), x), (backward, y)):
+        checked = jax.jit(checkify.checkify(function, checkify.all_checks))
+        assert checked(given)[0].get() is None
+        assert "nan generated" in checked(jnp.full_like(given, jnp.inf))[0].get()

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import hyperjax as hj
 from hyperjax.ops import linear_stack, plan
@@ -60,7 +61,7 @@ def test_the_chosen_path_keeps_its_accuracy_at_a_real_width(layer, shape, optimi
 def test_a_batch_that_does_not_divide_into_its_chunks(monkeypatch):
     monkeypatch.setattr(plan, "_CHUNK_ELEMENTS", 20_000)
     layer, shape = hj.QuaternionConv(4, (3, 3), method="winograd"), (7, 29, 23, 4)
-    assert "scan" in str(jax.make_jaxpr(layer.apply)(*_variables(layer, shape)))
+    assert "stablehlo.while" in jax.jit(layer.apply).lower(*_variables(layer, shape)).as_text()
     assert_equals_block(layer, shape)
 
 
@@ -144,3 +145,9 @@ def test_float32_still_works_after_the_same_rule_was_traced_in_float64():
         wide = jax.jit(hj.QuaternionDense(4, dtype=jnp.float64).apply)
         exact = np.asarray(wide(params, x))
     assert_close(jax.jit(hj.QuaternionDense(4).apply)(params, x), exact.astype(np.float32))
+
+
+def test_checkify_finds_no_fault_in_padded_patches():
+    layer = hj.QuaternionConv(8, 3, kernel_dilation=2)
+    checked = jax.jit(checkify.checkify(layer.apply, checkify.all_checks))
+    assert checked(*_variables(layer, (2, 9, 8)))[0].get() is None
