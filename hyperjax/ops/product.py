@@ -91,12 +91,10 @@ def multiply(
 
 
 @functools.partial(jax.jit, static_argnames=("geometry", "plan"))
-def prepare(
-    rule: ArrayLike, kernel: jax.Array, scale: jax.Array | None, geometry: Geometry, plan: Plan
-) -> Weights:
-    """Expands or transforms ``kernel (n, *window, in/n, out/n)``; ``scale`` multiplies outputs."""
+def prepare(rule: ArrayLike, kernel: jax.Array, geometry: Geometry, plan: Plan) -> Weights:
+    """Expands or transforms ``kernel (n, *window, in/n, out/n)``."""
     expand = functools.partial(_prepare, geometry=geometry, plan=plan)
-    return automatic(expand, 0)(rule, kernel, scale)
+    return automatic(expand, 0)(rule, kernel, None)
 
 
 def _prepare(

@@ -4,6 +4,7 @@ import re
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -166,3 +167,18 @@ def test_the_fast_path_multiplies_by_the_factorised_weights(layer, products):
         sum(leaf.size for leaf in jax.tree.leaves(predict.args[0]["prepared"]))
         == products * 64 * 2048
     )
+
+
+@pytest.mark.parametrize("method", ["auto", "block", "winograd"])
+def test_each_call_of_a_prepared_convolution_has_its_own_scale(method):
+    layer, x = chosen = case("quaternion", "2d")
+
+    class Gated(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            conv = layer.clone(method=method, parent=self, name="conv")
+            return conv(x, scale=jnp.full(layer.features, x.max())), conv(x)
+
+    predict = hj.prepare(Gated(), {"params": {"conv": chosen.params()}}, x)
+    y = definition(layer)(chosen.params(), 3 * x)
+    assert_close(predict(3 * x), (3 * x.max() * y, y))

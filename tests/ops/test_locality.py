@@ -224,3 +224,18 @@ def test_a_masked_nan_reaches_no_gradient_of_a_norm(norm):
     kept = mask[:, None, None]
     by_params, by_x = gradients(variables["params"], np.where(kept, x, np.nan), kept)
     assert_close((by_params, by_x[mask]), gradients(variables["params"], x[mask], None))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (hj.QuaternionConv(8, (3, 3), feature_group_count=2, method="factored_winograd"), (9, 9)),
+        (hj.PHMConvTranspose(8, (3, 3), strides=2, method="winograd"), (7, 5)),
+        (hj.QuaternionRotationConv(8, (3, 3, 3), method="winograd"), (7, 4, 4)),
+    ],
+    ids=["groups", "transposed", "volume"],
+)
+def test_other_kinds_of_layer_keep_a_nan_within_its_windows(layer, shape):
+    function, params, x = function_of(layer, (2, *shape, 8))
+    x[0, 2, 2] = np.nan
+    assert_alike_where_ordinary(function(x), definition(layer)(params, np.float64(x)))
