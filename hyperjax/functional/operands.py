@@ -21,8 +21,8 @@ from hyperjax.ops.finish import Finish
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import merge_batch, split_batch
 
-# Takes what `Operands.prepare` does, and gives the weights that a module holds ready, if any.
-Store = Callable[["Operands", jax.Array, Geometry], product.Weights | None]
+# Gives the weights that a module holds ready for an input, if any, with the scale of this call.
+Store = Callable[["Operands", jax.Array, Geometry, jax.Array | None], product.Weights | None]
 _NOTHING = Finish()
 
 
@@ -108,9 +108,7 @@ class Operands:
             real = self._linear(x.dtype, groups)
             y = real.multiply(block.swap_channel_blocks(x, 4, groups), geometry, scale)
             return finish(block.swap_channel_blocks(y, groups, 4))
-        if weights := self._stored(x, geometry):
-            # The scale is no part of what is prepared, since it may differ from call to call.
-            weights = dataclasses.replace(weights, scale=scale)
+        if weights := self._stored(x, geometry, scale):
             return product.apply(x, weights, finish, geometry, self.precision)
         tensor, kernel, chosen = self._planned(x, geometry)
         return product.multiply(x, tensor, kernel, scale, finish, geometry, chosen, self.precision)
@@ -125,11 +123,13 @@ class Operands:
         require_features(self.owner, x, self.n * self.kernel.shape[-2], self.n)
         dtype = result_type(self.dtype, x.dtype, self.kernel)
         rows = jnp.zeros((math.prod(x.shape[:-1]), x.shape[-1]), dtype)
-        weights = self._stored(rows, Geometry()) or self.prepare(rows, Geometry())
+        weights = self._stored(rows, Geometry(), None) or self.prepare(rows, Geometry())
         return PreparedDense(weights, self.bias, dtype, self.precision)
 
-    def _stored(self, x: jax.Array, geometry: Geometry) -> product.Weights | None:
-        weights = self.store(self, x, geometry) if self.store else None
+    def _stored(
+        self, x: jax.Array, geometry: Geometry, scale: jax.Array | None
+    ) -> product.Weights | None:
+        weights = self.store(self, x, geometry, scale) if self.store else None
         return weights if weights and weights.serve(x, geometry) else None
 
     def _linear(self, dtype: DTypeLike, groups: int) -> "Operands":

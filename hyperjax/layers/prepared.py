@@ -5,13 +5,16 @@ collections that their caller named, so under those the weights travel among the
 """
 
 import contextvars
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax.functional.operands import Operands
+from hyperjax.ops.geometry import Geometry
 
 PREPARED = "prepared"
 _COLLECTIONS = (PREPARED, "params")
@@ -40,9 +43,13 @@ def merge(variables: Mapping[str, Any], weights: Mapping[tuple[str, ...], Any]) 
     return unflatten_dict(flatten_dict(dict(variables), keep_empty_nodes=True) | weights)
 
 
-def weights_of(layer: nn.Module, operands: Operands, *request: Any) -> Any:
+def weights_of(
+    layer: nn.Module, operands: Operands, x: jax.Array, geometry: Geometry, scale: jax.Array | None
+) -> Any:
     """The `hyperjax.functional.operands.Store` of ``layer``."""
-    return find_or_keep(layer, lambda: operands.prepare(*request))
+    weights = find_or_keep(layer, lambda: operands.prepare(x, geometry))
+    # The scale is no part of what is prepared, since it may differ from call to call.
+    return weights and dataclasses.replace(weights, scale=scale)
 
 
 def find_or_keep(layer: nn.Module, make: Callable[[], Any]) -> Any:

@@ -4,6 +4,7 @@ A module cannot gain a variable inside `flax.nnx.scan`. So one trace notes what 
 and the weights are then made from outside, for each layer of a stack.
 """
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -35,14 +36,16 @@ class _Listener:
     request: _Request | None = None
 
 
-def weights_of(layer: Any, _: Operands, x: jax.Array, geometry: Geometry) -> Weights | None:
+def weights_of(
+    layer: Any, _: Operands, x: jax.Array, geometry: Geometry, scale: jax.Array | None
+) -> Weights | None:
     """The `hyperjax.functional.operands.Store` of ``layer``."""
     if (listener := getattr(layer, "_listener", None)) and listener.request is None:
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(nnx.state(layer))]
         listener.request = _Request(jax.ShapeDtypeStruct(x.shape, x.dtype), geometry, shapes)
     if not hasattr(layer, "prepared_weights"):
         return None
-    return layer.prepared_weights.get_value()
+    return dataclasses.replace(layer.prepared_weights.get_value(), scale=scale)
 
 
 def prepare(
