@@ -131,7 +131,9 @@ def _is_even(images: jax.Array, tilings: Sequence[Tiling], transposed: bool) -> 
 
     ``images`` are the convolution's input or, if ``transposed``, the gradient of its output.
     """
-    magnitudes = jnp.moveaxis(jnp.abs(images).max(-1), 0, -1)
+    # On a CPU, XLA's maximum of a large array passes over a NaN.
+    sizes = jnp.where(jnp.isnan(images), jnp.inf, jnp.abs(images))
+    magnitudes = jnp.moveaxis(sizes.max(-1), 0, -1)
     inputs = [tiling.pixels().swapaxes(0, 1).reshape(tiling.tiles, -1) for tiling in tilings]
     outputs = [jnp.arange(t.tiles * t.tile).reshape(t.tiles, t.tile) for t in tilings]
     read, served = (outputs, inputs) if transposed else (inputs, outputs)

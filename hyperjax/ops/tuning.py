@@ -117,11 +117,12 @@ def _measure(contest: Contest) -> str:
     exact = exactly("block", "highest", *(operand.astype(wide) for operand in operands))
     gradient = jnp.asarray(rng.standard_normal(exact.shape, np.float32), operands[0].dtype)
 
-    steps, errors = {}, {}
+    steps, errors, largest = {}, {}, float(jnp.abs(exact).max())
     for method in contest.methods:
         step = _step(contest, method, operands, gradient)
         try:
-            errors[method] = float(jnp.abs(step()[0] - exact).max() / jnp.abs(exact).max())
+            # Unlike XLA's, NumPy's maximum never passes over a NaN.
+            errors[method] = float(np.abs(np.asarray(step()[0] - exact)).max() / largest)
         except jax.errors.JaxRuntimeError as error:
             if method == "block" or "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -150,6 +150,14 @@ def test_no_data_leaves_the_valid_outputs_alone(is_prepared, kernels):
         assert_close(function(x)[:, :, :9], expected[:, :, :9], 1e-5)
 
 
+def test_one_nan_is_found_in_a_large_batch(kernels):
+    function, _, x = function_of(hj.QuaternionConv(64, (3, 3)), (8, 32, 32, 64))
+    x[1, 6, 6, 5] = np.nan
+    expected = np.zeros(x.shape, bool)
+    expected[1, 5:8, 5:8] = True
+    np.testing.assert_array_equal(np.isnan(function(x)), expected)
+
+
 def test_no_data_stays_out_of_the_kernels_gradient_where_the_loss_ignores_it(kernels):
     layer = hj.QuaternionConv(64, (3, 3))
     params, x = operands(layer, (4, 16, 16, 64))
