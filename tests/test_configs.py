@@ -122,7 +122,9 @@ def test_imagenet_config_streams_a_subset_and_tests_on_the_validation_folder(run
     source = tmp_path / "ILSVRC2012"
     for split, count in (("train", 9), ("val", 3)):
         for index, shape in enumerate([(50, 70, 3), (90, 40)]):
-            write_folder(source / split, *examples(count, shape), SYNSETS, f"_{index}.JPEG")
+            write_folder(
+                source / split, *examples(count, shape, seed=count), SYNSETS, f"_{index}.JPEG"
+            )
     small = {"data.image_size": 32, "data.per_class": 4, "data.stream": True, "batch_size": 6}
     trained = run("qphm_imagenet300k", 6, {"data.source": source, **small})
     assert trained.history[-1]["step"] == 2

@@ -197,7 +197,7 @@ def test_mixups_and_the_matrix_of_many_classes_need_no_square_of_them():
 def test_a_thousand_classes_and_then_their_data_gone(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(1000, 4, 4, 3), dtype=np.uint8)
     labels, source, run = np.arange(1000), tmp_path / "many.npz", tmp_path / "run"
-    np.savez(source, x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez(source, x_train=images, y_train=labels, x_test=255 - images, y_test=labels)
     flags = "--config.model.name=resnet18", f"--config.data.source={source}", f"--workdir={run}"
     assert command("train", *TINY_RESNET, *flags).status == 0
     shades = pixels(*of_class(report(tmp_path, "--workdir", run), "heat-map")).sum(-1)
