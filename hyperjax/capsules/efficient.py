@@ -12,6 +12,7 @@ from hyperjax.capsules.kernel_and_bias import KernelAndBias
 from hyperjax.docstrings import with_all_fields
 from hyperjax.functional import capsules as functions
 from hyperjax.functional import depthwise_front
+from hyperjax.functional.real_norm import zero_masked
 from hyperjax.layers.base import Layer
 from hyperjax.layers.batch_norm import BatchNorm
 from hyperjax.layers.real import RealConv
@@ -57,6 +58,7 @@ class DepthwisePrimaryCapsules(nn.Module):
         stages = depthwise_front.stages(self)
         least = depthwise_front.least_side(stages)
         x = functions.checked_images("DepthwisePrimaryCapsules", images, least)
+        x = zero_masked(x, mask if train else None)
         for index, (features, window, stride) in enumerate(stages):
             conv = RealConv(
                 features,

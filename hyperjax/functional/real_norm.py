@@ -7,13 +7,25 @@ from jax import lax
 Moments = tuple[jax.Array, jax.Array]  # A mean and a variance.
 
 
+def zero_masked(images: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """For a model's input. A masked NaN would reach every kernel's gradient, as zero times NaN."""
+    if mask is None:
+        return images
+    _require_fitting(mask, images)
+    return jnp.where(jnp.expand_dims(mask, range(1, images.ndim)), images, 0)
+
+
+def _require_fitting(mask: jax.Array | None, x: jax.Array) -> None:
+    if mask is not None and mask.shape != x.shape[:1]:
+        raise ValueError(f"mask must have the shape {x.shape[:1]}; got {mask.shape}.")
+
+
 def measure(
     x: jax.Array, running: Moments, mask: jax.Array | None, momentum: float, axis_name: str | None
 ) -> tuple[Moments, Moments]:
     """The moments of the examples where ``mask (batch,)`` is true, and the next running ones."""
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    if mask is not None and mask.shape != x.shape[:1]:
-        raise ValueError(f"mask must have the shape {x.shape[:1]}; got {mask.shape}.")
+    _require_fitting(mask, x)
     pixels = tuple(range(1, x.ndim - 1))
     kept = jnp.ones(x.shape[0], bool) if mask is None else mask.astype(bool)
     moments = jnp.stack([x.mean(pixels), jnp.square(x).mean(pixels)])

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from flax.core import meta
 from flax.typing import Dtype
-from jax.typing import ArrayLike
 
 from hyperjax import initializers
 from hyperjax.algebra import Algebra, families
@@ -122,20 +121,6 @@ def axis_names(name: str, of_kernel: Sequence[Any]) -> tuple[Any, ...]:
     if name == "kernel_left":
         return *of_kernel[:-1], None
     return (of_kernel[0], None, of_kernel[-1]) if name == "kernel_right" else tuple(of_kernel)
-
-
-def masked(owner: str, kernel: jax.Array, mask: ArrayLike | None) -> jax.Array:
-    if mask is None:
-        return kernel
-    mask = jnp.asarray(mask, kernel.dtype)
-    sizes = zip(mask.shape[::-1], kernel.shape[::-1], strict=False)
-    # A mask with fewer axes is refused, lest a window's mask be broadcast along the channels.
-    if kernel.ndim - mask.ndim not in (0, 1) or any(m not in (1, k) for m, k in sizes):
-        raise ValueError(
-            f"{owner}: mask must have shape {kernel.shape[1:]} or {kernel.shape}, where any size "
-            f"may be 1; got {mask.shape}."
-        )
-    return kernel * mask
 
 
 def _partitioned_as(kernel: Any, factor: jax.Array, name: str) -> Any:

@@ -15,6 +15,7 @@ from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.checks import require_real
 from hyperjax.docstrings import with_all_fields
 from hyperjax.functional.components import lift_image
+from hyperjax.functional.real_norm import zero_masked
 from hyperjax.layers.batch_norm import BatchNorm
 from hyperjax.layers.dense_and_conv import Conv
 from hyperjax.layers.linear import PHMDense
@@ -166,7 +167,7 @@ class ResNet(Classifier):
 
         widths = self._widths()
         first = widths[0] if widths else self.width
-        x = self._lifted(whole_after(images, 1))
+        x = self._lifted(zero_masked(whole_after(images, 1), mask if train else None))
         if self.stem == "small":
             x = layer(first, 3, 1, name="stem")(x, train, mask)
         elif self.stem == "imagenet":

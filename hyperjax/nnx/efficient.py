@@ -12,6 +12,7 @@ from hyperjax.docstrings import with_all_fields
 from hyperjax.functional import capsules as functions
 from hyperjax.functional import depthwise_front
 from hyperjax.functional.operands import require_features
+from hyperjax.functional.real_norm import zero_masked
 from hyperjax.nnx.base import Layer, with_fields
 from hyperjax.nnx.capsules import CapsuleLayer, image_sizes
 from hyperjax.nnx.real import BatchNorm, KernelAndBias, RealConv
@@ -79,9 +80,10 @@ class DepthwisePrimaryCapsules(CapsuleLayer):
                 f"{owner} takes images of {self.image_shape}; got {x.shape}. "
                 "With a grid, it takes any size."
             )
-        for index in range(len(stages)):
-            conv, norm = getattr(self, f"conv{index}"), getattr(self, f"norm{index}")
-            x = norm(conv(x, relu=True), mask=mask)
+        norms = [getattr(self, f"norm{index}") for index in range(len(stages))]
+        x = zero_masked(x, None if norms[0].use_running_average else mask)
+        for index, norm in enumerate(norms):
+            x = norm(getattr(self, f"conv{index}")(x, relu=True), mask=mask)
         return depthwise_front.as_capsules(x, self.depthwise(), self.dim, self.grid is not None)
 
 

@@ -247,3 +247,25 @@ def test_other_kinds_of_layer_keep_a_nan_within_its_windows(layer, shape):
     function, params, x = function_of(layer, (2, *shape, 8))
     x[0, 2, 2] = np.nan
     assert_alike_where_ordinary(function(x), definition(layer)(params, np.float64(x)))
+
+
+@pytest.mark.parametrize(
+    ("model", "side"),
+    [
+        (hj.models.create("qphm18", width=8, blocks=(1,)), 6),
+        (hj.capsules.DepthwisePrimaryCapsules(), 28),
+    ],
+    ids=["resnet", "capsules"],
+)
+def test_a_masked_nan_reaches_no_gradient_of_a_model(model, side):
+    x, mask = random_like(np.zeros((3, side, side, 1), np.float32)), np.array([True, False, True])
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, x):
+        y, _ = model.apply(variables | {"params": params}, x, True, mask=mask, mutable=True)
+        return jnp.sin(y[mask]).sum()
+
+    found = gradient(variables["params"], jnp.asarray(x).at[1].set(np.nan))
+    assert_close(found, gradient(variables["params"], x))
