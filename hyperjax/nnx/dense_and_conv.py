@@ -41,7 +41,7 @@ class _Windowed(Layer):
         self.kernel_dilation = window.dilation
         self.padding = window.padding if isinstance(window.padding, str) else tuple(window.padding)
         if self.mask is not None:
-            self.mask = jnp.asarray(self.mask)
+            self.mask = nnx.data(jnp.asarray(self.mask))
         super().__post_init__(*arguments)
 
     def _window(self) -> Window:

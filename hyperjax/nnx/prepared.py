@@ -96,8 +96,15 @@ def attach(model: nnx.Module, found: list[Weights | None]) -> None:
 
 
 def _layers(model: nnx.Module) -> dict[str, Any]:
-    modules = nnx.iter_modules(model)
-    return {"/".join(map(str, path)): m for path, m in modules if hasattr(m, "_operands")}
+    """Not those whose kernels a WeightNorm or a SpectralNorm rewrites in each call."""
+    from hyperjax.nnx.updates import wrappers_in  # It imports the layers, which import this.
+
+    wrappers = wrappers_in(model)
+    return {
+        "/".join(map(str, path)): module
+        for path, module in nnx.iter_modules(model)
+        if hasattr(module, "_operands") and not wrappers[id(module)]
+    }
 
 
 def _made(layer: nnx.Module, request: _Request) -> Weights | None:

@@ -172,3 +172,19 @@ def test_sharding_names_the_axes_of_the_real_kernel(options, axis_type):
     assert (whole["bias"], whole["rule"]) == (PartitionSpec("out"), PartitionSpec())
     assert factors["kernel_left"] == PartitionSpec(None, None, "in", None)
     assert factors["kernel_right"] == PartitionSpec(None, None, "out")
+
+
+@pytest.mark.parametrize("wrapper", [nnx.WeightNorm, nnx.SpectralNorm])
+def test_a_prepared_layer_keeps_the_norm_around_it(wrapper):
+    rngs = nnx.Rngs(0)
+    model = wrapper(hj.nnx.QuaternionDense(4, 8, rngs=rngs), rngs=rngs)
+    model.eval()
+    assert_close(hj.prepare(model, X)(X), nnx.clone(model)(X))
+
+
+def test_a_convolution_with_a_mask_is_made_from_shapes_alone():
+    def make():
+        return hj.nnx.QuaternionConv(4, 4, (3,), mask=jnp.ones((3, 1, 1)), rngs=nnx.Rngs(0))
+
+    graph, _ = nnx.split(nnx.eval_shape(make))
+    assert_close(nnx.merge(graph, nnx.state(make()))(X[None]), make()(X[None]))
