@@ -129,6 +129,7 @@ def test_a_stored_export_opens_unless_a_name_is_damaged(stored, tmp_path):
             assert hj.load(tmp_path / stored.name).class_names == ("dark", "light")
 
 
+@pytest.mark.slow
 def test_a_damaged_name_in_a_work_folder_is_noticed(tmp_path):
     hj.train(runs.SMALLEST, runs.arrays(), workdir=tmp_path)
     stored = json.loads((tmp_path / "run.json").read_text())
@@ -138,6 +139,7 @@ def test_a_damaged_name_in_a_work_folder_is_noticed(tmp_path):
         hj.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_names_no_folder_above_itself_and_finds_its_data(tmp_path):
     project = tmp_path / "secret" / "project"
     project.mkdir(parents=True)

@@ -12,6 +12,8 @@ from tests.data.formats import examples, write_folder
 from tests.data.refusals import refused
 from tests.training import runs
 
+pytestmark = pytest.mark.slow
+
 CONFIG = runs.SMALLEST
 
 

@@ -17,6 +17,8 @@ from tests.layers.test_shared_rules import OVER_PARAMS, Step
 from tests.results.commands import assert_refused, command
 from tests.training import nets, runs
 
+pytestmark = pytest.mark.slow
+
 SMALL = runs.SMALLEST | {"epochs": 2}
 
 

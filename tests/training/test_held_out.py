@@ -141,6 +141,7 @@ def test_training_images_in_a_given_test_split_are_left_out(unfinished):
     assert np.array_equal(scored.whole.split.images, arrays["x_test"])
 
 
+@pytest.mark.slow
 def test_a_test_split_that_is_the_training_data_gives_no_accuracy(tmp_path):
     arrays = runs.arrays()
     arrays |= {"x_test": arrays["x_train"], "y_test": arrays["y_train"]}
@@ -152,6 +153,7 @@ def test_a_test_split_that_is_the_training_data_gives_no_accuracy(tmp_path):
     assert command("report", f"--workdir={tmp_path / 'run'}").status == 0
 
 
+@pytest.mark.slow
 def test_copies_in_published_splits_count_only_in_the_whole_splits_figure(tmp_path):
     arrays = runs.arrays()
     more, labels = examples(9, (8, 8, 3), seed=5)

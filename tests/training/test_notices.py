@@ -9,12 +9,14 @@ from tests.results.commands import command
 from tests.training import runs
 
 
+@pytest.mark.slow
 def test_the_first_lines_name_the_augmentations(source, tmp_path):
     said = command("train", *runs.flags(source, tmp_path, mixup=0.2)).err.partition("Epoch 1")[0]
     for words in ("horizontal flips (data.flip=0.5)", "shifts (data.pad_crop=1)", "mixup=0.2"):
         assert words in said
 
 
+@pytest.mark.slow
 def test_mirrored_classes_are_told_to_stop_flipping(caplog):
     images = np.random.default_rng(0).integers(0, 20, (1000, 8, 8), np.uint8)
     images[:, :, 0] = 255

@@ -20,6 +20,8 @@ from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.training import runs
 
+pytestmark = pytest.mark.slow
+
 X, Y = examples(24, (2, 2, 3))
 DATA = {"x_train": X[:12], "y_train": Y[:12], "x_test": X[12:], "y_test": Y[12:]}
 # One step an epoch, on all of the data, so that a plain loop can follow it.
