@@ -12,7 +12,7 @@ from typing import Any
 
 from hyperjax import data
 from hyperjax.errors import UserError
-from hyperjax.training import changes, model_fields, opening, same_training, transfer
+from hyperjax.training import changes, model_fields, old_results, opening, same_training, transfer
 from hyperjax.training.building import named_class
 from hyperjax.training.optimisation import OwnOptax
 from hyperjax.training.preflight import require_trainable
@@ -147,7 +147,7 @@ def train_all(variants: Sequence[Variant]) -> list[Trial]:
     trials = list(itertools.chain(*zip(*(variant.trials for variant in variants), strict=True)))
     failed = []
     for number, trial in enumerate(trials, 1):
-        if not trial.is_finished():
+        if not trial.is_finished() or old_results.may_count_seen(trial.folder):
             log.info("Run %d of %d.", number, len(trials))
             try:
                 train(trial.settings, workdir=trial.folder.path)

@@ -136,6 +136,8 @@ def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring)
         try:
             if result is not None and not scoring.validation_only:
                 scored = trained.evaluate(include_seen=scoring.include_seen)
+                if scored.whole:  # A result of format 2 may count seen images.
+                    facts["test_accuracy"] = scored.accuracy
             else:
                 scored = trained.evaluate_validation()
         except UserError as error:  # The curves are worth having without the data.

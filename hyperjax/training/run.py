@@ -1,6 +1,7 @@
 """A whole run: check everything, resume or start, train, and score the test split once."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -21,6 +22,7 @@ from hyperjax.training import (
     devices,
     interruption,
     notices,
+    old_results,
     opening,
     resuming,
     same_training,
@@ -132,16 +134,10 @@ def _train_in(
             if earlier := resuming.earlier_run(folder):
                 settings = resuming.settings_to_resume(folder, earlier, given, kind)
                 same_training.require_same(folder, earlier, kind, own_optax)
-        is_finished = earlier is not None and folder.read_result() is not None
-        if not is_finished:
-            devices.warn_of_unused_gpu()
-        if earlier and is_finished:
-            has_moved = bool(changes.differences(earlier.config, settings))
-            if arrays is not None or has_moved or same_training.lacks_probe(folder, kind):
-                opening.begun_run(folder, earlier, settings, arrays, kind, own_optax)
-            log.info("%s is already finished. To train again, give another --workdir.", folder.path)
-            return load(folder.path, model=kind)
+        if earlier and folder.read_result():
+            return _finished(folder, earlier, settings, arrays, kind, own_optax)
 
+        devices.warn_of_unused_gpu()
         teaching = teachers.named(given, kind)
         if earlier:
             run, dataset, lineage = opening.begun_run(
@@ -186,6 +182,30 @@ def _train_in(
 def _lock(folder: WorkFolder, held: contextlib.ExitStack) -> None:
     if devices.is_leader():
         held.enter_context(folder.lock())
+
+
+def _finished(
+    folder: WorkFolder,
+    run: Run,
+    settings: Settings,
+    arrays: Arrays | None,
+    kind: own.ModelClass | None,
+    own_optax: OwnOptax,
+) -> TrainedModel:
+    reopened = functools.cache(
+        lambda: opening.begun_run(folder, run, settings, arrays, kind, own_optax)
+    )
+    has_moved = bool(changes.differences(run.config, settings))
+    if arrays is not None or has_moved or same_training.lacks_probe(folder, kind):
+        reopened()
+    log.info("%s is already finished. To train again, give another --workdir.", folder.path)
+    trained = load(folder.path, model=kind)
+    if old_results.may_count_seen(folder):
+        try:
+            old_results.rescore(folder, trained, reopened())
+        except UserError as error:  # A finished run does not need its data.
+            log.warning("Its result may count images that were used in training. %s", error)
+    return trained
 
 
 def _score(

@@ -109,6 +109,12 @@ def test_a_fine_tuned_run_of_format_2_keeps_its_split_and_is_scored_on_less(firs
     scored = hj.load(old).evaluate()
     assert names(scored.whole.split) == drawn != names(scored.split) == drawn - first[0] - first[1]
 
+    before = hj.load(old).result
+    after = hj.train(stored["config"], workdir=old).result
+    assert (after["examples"], after["loss"]) == (len(scored.split), pytest.approx(scored.loss))
+    assert after["whole_split"].items() <= before.items()
+    assert hj.load(old).result == after
+
 
 @pytest.mark.parametrize("inherited", [{"dtype": "float32"}, {"layout": "NCT"}])
 def test_augmentation_follows_the_kind_of_data_that_is_inherited(tmp_path, inherited):
