@@ -16,6 +16,7 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from hyperjax.functional.operands import Operands
+from hyperjax.nnx.wrappers import wrappers_in
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.product import Weights
 
@@ -97,8 +98,6 @@ def attach(model: nnx.Module, found: list[Weights | None]) -> None:
 
 def _layers(model: nnx.Module) -> dict[str, Any]:
     """Not those whose kernels a WeightNorm or a SpectralNorm rewrites in each call."""
-    from hyperjax.nnx.updates import wrappers_in  # It imports the layers, which import this.
-
     wrappers = wrappers_in(model)
     return {
         "/".join(map(str, path)): module

@@ -1,6 +1,5 @@
 """Kronecker updates to the kernels of any NNX model, which can be merged back."""
 
-import collections
 import fnmatch
 import functools
 import math
@@ -17,11 +16,11 @@ from hyperjax.checks import require_integer
 from hyperjax.nnx.adapter import AdapterParam
 from hyperjax.nnx.base import Layer
 from hyperjax.nnx.real import RealConv
+from hyperjax.nnx.wrappers import Path, wrappers_in
 from hyperjax.ops.block import block_kernel
 
 _FLAX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
 Shape = tuple[int, ...]
-Path = tuple[Any, ...]
 
 
 def add_adapters(
@@ -186,16 +185,6 @@ def _call_linear(layer: Any, inputs: jax.Array, *args: Any, **options: Any) -> j
     vars(frozen).update(vars(layer))
     y = frozen(inputs, *args, **options)
     return (y + layer.adapter(inputs, layer.precision)).astype(y.dtype)
-
-
-def wrappers_in(model: nnx.Module) -> dict[int, list[tuple[Any, Path]]]:
-    """By a module's id, the wrappers that normalise its parameters, and its path within each."""
-    found = collections.defaultdict(list)
-    for _, wrapper in nnx.iter_modules(model):
-        if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm):
-            for path, module in nnx.iter_modules(wrapper.layer_instance):
-                found[id(module)].append((wrapper, path))
-    return found
 
 
 def _weight_norm(

@@ -118,7 +118,7 @@ def of_nnx(model: Any) -> Survey:
     from flax import nnx
 
     from hyperjax.nnx.base import Layer as NNXLayer
-    from hyperjax.nnx.updates import wrappers_in
+    from hyperjax.nnx.wrappers import wrappers_in
 
     variables, wrappers = nnx_variables(model), wrappers_in(model)
     modules = list(nnx.iter_modules(model))
