@@ -152,6 +152,8 @@ def train_all(variants: Sequence[Variant]) -> list[Trial]:
             try:
                 train(trial.settings, workdir=trial.folder.path)
             except UserError as error:
+                if trial.is_finished():  # The table would show its old result.
+                    raise
                 log.error("Run %d failed. %s", number, error)
                 failed.append(trial)
     return failed

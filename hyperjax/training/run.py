@@ -201,10 +201,7 @@ def _finished(
     log.info("%s is already finished. To train again, give another --workdir.", folder.path)
     trained = load(folder.path, model=kind)
     if old_results.may_count_seen(folder):
-        try:
-            old_results.rescore(folder, trained, reopened())
-        except UserError as error:  # A finished run does not need its data.
-            log.warning("Its result may count images that were used in training. %s", error)
+        old_results.rescore(folder, trained, reopened)
     return trained
 
 

@@ -110,6 +110,12 @@ def test_a_fine_tuned_run_of_format_2_keeps_its_split_and_is_scored_on_less(firs
     assert names(scored.whole.split) == drawn != names(scored.split) == drawn - first[0] - first[1]
 
     before = hj.load(old).result
+    (tmp_path / "data").rename(tmp_path / "away")
+    with refused("counts images that were used in training", "Put the data back"):
+        hj.train(stored["config"], workdir=old)
+    assert hj.load(old).result == before
+
+    (tmp_path / "away").rename(tmp_path / "data")
     after = hj.train(stored["config"], workdir=old).result
     assert (after["examples"], after["loss"]) == (len(scored.split), pytest.approx(scored.loss))
     assert after["whole_split"].items() <= before.items()
