@@ -10,7 +10,7 @@ from typing import Any
 from hyperjax import data
 from hyperjax.cli import sizes
 from hyperjax.cli.tables import format_markdown, format_table
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.results import comparison, grid, timing
 from hyperjax.training.files import write_files, write_json

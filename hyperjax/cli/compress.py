@@ -7,7 +7,7 @@ import jax
 
 from hyperjax import models
 from hyperjax.cli import runs
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.models import own
 from hyperjax.training import building

@@ -3,7 +3,7 @@
 import argparse
 
 from hyperjax.cli import runs
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.training.trained import load
 from hyperjax.weights import formats

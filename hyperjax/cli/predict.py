@@ -10,7 +10,7 @@ import numpy as np
 from hyperjax import data
 from hyperjax.cli import runs
 from hyperjax.cli.tables import format_table
-from hyperjax.data.inputs import Input, find_inputs
+from hyperjax.data import Input, find_inputs
 from hyperjax.errors import UserError
 from hyperjax.training.trained import TrainedModel, load
 

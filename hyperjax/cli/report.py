@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hyperjax.cli.runs import MODEL_HELP
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.results.report import Scoring, find_runs, render
 from hyperjax.training.files import write_files

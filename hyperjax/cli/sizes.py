@@ -4,7 +4,7 @@ import argparse
 import re
 
 from hyperjax import data
-from hyperjax.data.options import MAX_SIDE
+from hyperjax.data import MAX_SIDE
 
 Sizes = tuple[
     data.Preprocessing, int

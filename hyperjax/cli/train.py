@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from hyperjax.cli import process, runs
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.training import devices
 from hyperjax.training.run import train

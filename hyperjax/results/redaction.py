@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from hyperjax.data import affnist
-from hyperjax.data.files import user_path
-from hyperjax.data.sources import tfds
+from hyperjax.data import affnist, tfds, user_path
 from hyperjax.weights import hub
 
 # In any other key, a slash may be a path's. That covers the fields of a user's own model.

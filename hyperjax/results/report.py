@@ -12,7 +12,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from hyperjax import data
-from hyperjax.data.display import as_picture
+from hyperjax.data import as_picture
 from hyperjax.errors import UserError
 from hyperjax.models import CapsuleNet, own
 from hyperjax.results import mistakes, pictures, redaction

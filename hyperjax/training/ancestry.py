@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from hyperjax import data
-from hyperjax.data.sources import SourceLike, tfds
+from hyperjax.data import SourceLike, tfds
 from hyperjax.errors import UserError
 from hyperjax.training import shipped
 from hyperjax.training.lineage import Lineage, mark_of

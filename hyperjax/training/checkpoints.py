@@ -17,8 +17,8 @@ from hyperjax.training import arrays as stored_arrays
 from hyperjax.training import devices
 from hyperjax.training.arrays import DamageError, is_damage
 from hyperjax.training.files import write_json
-from hyperjax.training.patterns import named_leaves
 from hyperjax.training.steps import State, variables_to_use
+from hyperjax.weights.patterns import named_leaves
 
 log = logging.getLogger("hyperjax")
 History = list[dict[str, Any]]

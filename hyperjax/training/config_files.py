@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hyperjax.data.files import user_path
+from hyperjax.data import user_path
 from hyperjax.errors import UserError, located, suggestion
 
 

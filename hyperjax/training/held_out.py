@@ -9,12 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyperjax import data
-from hyperjax.data import affnist
-from hyperjax.data.dataset import open_undivided
-from hyperjax.data.examples import TEST, VALIDATION
-from hyperjax.data.files import user_path
-from hyperjax.data.seen import is_seen
-from hyperjax.data.sources import SourceLike
+from hyperjax.data import TEST, VALIDATION, SourceLike, affnist, is_seen, open_undivided, user_path
 from hyperjax.errors import UserError
 from hyperjax.training import ancestry
 from hyperjax.training.lineage import Lineage

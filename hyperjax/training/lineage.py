@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyperjax import data
-from hyperjax.data.examples import digest
-from hyperjax.data.seen import Seen, merged
+from hyperjax.data import Seen, digest, merged
 from hyperjax.training.roster import Roster
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from hyperjax.data.memory import host_memory
+from hyperjax.data import host_memory
 from hyperjax.errors import UserError
-from hyperjax.training.freezing import trainable
 from hyperjax.training.optimisation import OwnOptax, make_optimiser
 from hyperjax.training.settings import Settings
+from hyperjax.weights.freezing import trainable
 
 
 def require_room(settings: Settings, variables: Any, shape: tuple[int, ...], own: OwnOptax) -> None:

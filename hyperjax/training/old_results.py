@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hyperjax.data.examples import TEST
+from hyperjax.data import TEST
 from hyperjax.errors import UserError
 from hyperjax.training import ancestry, devices
 from hyperjax.training.held_out import Selection

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax.typing import ArrayLike
 
 from hyperjax import data
-from hyperjax.data.examples import TEST, VALIDATION
+from hyperjax.data import TEST, VALIDATION
 from hyperjax.errors import UserError
 from hyperjax.models import own
 from hyperjax.training import ancestry, model_fields, notices, resuming, same_training, transfer

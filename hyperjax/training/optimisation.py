@@ -10,7 +10,7 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 
 from hyperjax.errors import UserError
-from hyperjax.training.patterns import Place, matches, named_leaves
+from hyperjax.weights.patterns import Place, matches, named_leaves
 
 Options: TypeAlias = Mapping[str, Any]
 Optimiser: TypeAlias = optax.GradientTransformation

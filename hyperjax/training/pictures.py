@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from hyperjax.data import Preprocessing, Split
-from hyperjax.data.display import as_picture
+from hyperjax.data import Preprocessing, Split, as_picture
 from hyperjax.models import classifier
 from hyperjax.training.steps import RawBatch, scored_batch
 from hyperjax.training.trained import TrainedModel

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import optax
 
-from hyperjax.data.messages import first_line
+from hyperjax.data import first_line
 from hyperjax.errors import UserError
 from hyperjax.models.own import ModelClass
-from hyperjax.training import building, freezing, memory, optimisation, patterns
+from hyperjax.training import building, memory, optimisation
 from hyperjax.training.optimisation import OwnOptax
 from hyperjax.training.settings import Settings
+from hyperjax.weights import freezing, patterns
 
 
 def require_trainable(

@@ -6,13 +6,14 @@ from typing import Any
 from hyperjax import data
 from hyperjax.errors import UserError
 from hyperjax.models import own
-from hyperjax.training import building, freezing, origins, probes
+from hyperjax.training import building, origins, probes
 from hyperjax.training.checkpoints import Checkpoints
 from hyperjax.training.optimisation import OwnOptax, make_optimiser
 from hyperjax.training.own_code import changed_model, require_same_model
 from hyperjax.training.settings import Settings
 from hyperjax.training.trained import TrainedModel, score
 from hyperjax.training.workdir import PARENTS, Run, WorkFolder
+from hyperjax.weights import freezing
 
 _LOSS_TOLERANCE = 2e-2  # It allows for 16 bits, and for another kind of device.
 

@@ -11,9 +11,7 @@ from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from hyperjax import data
-from hyperjax.data import affnist
-from hyperjax.data.files import user_path
-from hyperjax.data.guesses.statistics import with_own_statistics
+from hyperjax.data import affnist, user_path, with_own_statistics
 from hyperjax.errors import UserError
 from hyperjax.models import own
 from hyperjax.training import keys

@@ -15,8 +15,9 @@ from jax import lax
 from hyperjax import data
 from hyperjax.models import classifier
 from hyperjax.models.classifier import Batch
-from hyperjax.training import freezing, optimisation
+from hyperjax.training import optimisation
 from hyperjax.training.recipe import Recipe, distilled, examples
+from hyperjax.weights import freezing
 
 _PURPOSES = ("parameters", "augmentation", "mixing", "model")  # Stored runs depend on the order.
 _AVERAGED = ("params", "batch_stats")

@@ -15,8 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from hyperjax import data, inference
-from hyperjax.data.examples import TEST, VALIDATION
-from hyperjax.data.files import user_path
+from hyperjax.data import TEST, VALIDATION, user_path
 from hyperjax.errors import UserError
 from hyperjax.models import classifier, own
 from hyperjax.training import devices, shipped, tuned_paths

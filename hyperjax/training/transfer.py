@@ -5,7 +5,6 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import flax.linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax.data import Preprocessing
@@ -13,10 +12,9 @@ from hyperjax.errors import UserError
 from hyperjax.models.own import ModelClass
 from hyperjax.training import origins
 from hyperjax.training.building import Shape, create_model, require_model_fits
-from hyperjax.training.patterns import Place
 from hyperjax.training.settings import Settings
-from hyperjax.weights import sites, whole_models
-from hyperjax.weights.single_layers import relative_error
+from hyperjax.weights import starting
+from hyperjax.weights.patterns import Place
 
 log = logging.getLogger("hyperjax")
 _MOST_NAMES = 12
@@ -81,7 +79,7 @@ def starting_weights(
         order = [list(origin.class_names or ()).index(name) for name in class_names]
         if reordered := _reordered_head(stored, head, order):
             stored, is_new = stored | reordered, False
-    stored = _converted(model, shape, stored, head if is_new else set())
+    stored = starting.fit_real_layers(model, shape, stored, head if is_new else set())
     misfits = [p for p, x in wanted.items() if p in stored and stored[p].shape != x.shape]
     replaced = head if is_new or any(place[1:-1] in head for place in misfits) else set()
     if wrong := [place for place in misfits if place[1:-1] not in replaced]:
@@ -115,36 +113,15 @@ def starting_weights(
     return unflatten_dict(loaded)
 
 
-def _reordered_head(stored: sites.Flat, head: Collection[Place], order: list[int]) -> sites.Flat:
+def _reordered_head(
+    stored: dict[Place, Any], head: Collection[Place], order: list[int]
+) -> dict[Place, Any]:
     """A plain dense head with its outputs in that ``order``. Empty for any other head."""
     arrays = {place: array for place, array in stored.items() if place[1:-1] in head}
     dense = {("kernel", 2, len(order)), ("bias", 1, len(order))}
     found = {(place[-1], array.ndim, *array.shape[-1:]) for place, array in arrays.items()}
     is_dense = len(head) == 1 and found <= dense
     return {place: array[..., order] for place, array in arrays.items()} if is_dense else {}
-
-
-def _converted(
-    model: nn.Module, shape: Shape, stored: sites.Flat, unwanted: Collection[Place]
-) -> sites.Flat:
-    """``stored``, with each real layer fitted where the model has a hypercomplex one."""
-    survey = sites.of_classifier(model, shape)
-    real = {
-        place: site
-        for place, site in survey.sites.items()
-        if place[1:] not in unwanted and site.is_real_in(stored, place)
-    }
-    if not real:
-        return stored
-    try:
-        stored, fits = whole_models.fit(survey._replace(sites=real), stored)
-    except ValueError as error:
-        raise UserError(f"--config.init_from: {error}") from None
-    total = relative_error(*(fit for stack in fits.values() for fit in stack))
-    log.info("Fitted %d layers to real ones. Their kernels are off by %.2f:", len(fits), total)
-    for place, stack in fits.items():
-        log.info("  %.2f  %s", relative_error(*stack), sites.name_of(place))
-    return stored
 
 
 def _tell(what: str, places: Collection[Place]) -> None:

@@ -16,16 +16,22 @@ import filelock
 import flax.linen as nn
 
 import hyperjax
-from hyperjax.data import Dataset, Options, Preprocessing, open_dataset
-from hyperjax.data.files import user_path
-from hyperjax.data.options import RunOptions
-from hyperjax.data.sources import SourceLike
+from hyperjax.data import (
+    Dataset,
+    Options,
+    Preprocessing,
+    RunOptions,
+    SourceLike,
+    open_dataset,
+    user_path,
+)
 from hyperjax.errors import UserError
 from hyperjax.models import own
 from hyperjax.training.building import create_model
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, is_epoch
 from hyperjax.training.files import append, write_files, write_json, write_log
 from hyperjax.training.lineage import Lineage
+from hyperjax.training.migration import migrate
 from hyperjax.training.model_fields import without_removed
 from hyperjax.training.roster import Roster
 from hyperjax.training.settings import Settings, completed
@@ -64,10 +70,11 @@ class Run:
                 f"{place} is damaged: its classes, preprocessing or model options differ from "
                 "their checksum. Restore it."
             )
+        stored = migrate(stored)
         return cls(
             completed(stored["config"]),  # Keys newer than the folder get their defaults.
             tuple(stored["class_names"]),
-            Preprocessing(**{"pixel_ranges": ()} | stored["preprocessing"]),
+            Preprocessing(**stored["preprocessing"]),
             stored["data_fingerprint"],
             stored["source_is_arrays"],
             stored.get("inherited", {}),

@@ -13,9 +13,10 @@ import hyperjax as hj
 from hyperjax.models import classifier, own
 from hyperjax.results import summary
 from hyperjax.testing import assert_close, random_like
-from hyperjax.training import building, freezing, settings
+from hyperjax.training import building, settings
 from hyperjax.training.optimisation import OwnOptax
 from hyperjax.training.preflight import require_trainable
+from hyperjax.weights import freezing
 from tests.data.refusals import refused
 from tests.results.commands import command
 from tests.training import nnx_nets, runs

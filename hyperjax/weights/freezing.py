@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from hyperjax.training.patterns import Place, matches
+from hyperjax.weights.patterns import Place, matches
 
 
 def trainable(params: Any, freeze: Sequence[str]) -> Any:
