@@ -3,7 +3,6 @@
 import collections.abc
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -57,8 +56,7 @@ class Section:
             object.__setattr__(self, name, checked(self.prefix + name, getattr(self, name), hint))
 
 
-@functools.lru_cache(16)
-def keys_of(section: Any) -> dict[str, Any]:
+def keys_of(section: type[Section]) -> dict[str, Any]:
     """The annotation of each key."""
     hints = typing.get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(section) if field.compare}
