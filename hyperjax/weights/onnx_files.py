@@ -10,7 +10,7 @@ import numpy as np
 
 from hyperjax.errors import UserError
 from hyperjax.version import VERSION
-from hyperjax.weights.portable import Function, any_batch
+from hyperjax.weights.export import Function, any_batch
 from hyperjax.weights.straight_line import straightened
 
 INPUT, OUTPUT = "inputs", "scores"

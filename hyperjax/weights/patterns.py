@@ -9,27 +9,28 @@ from flax.traverse_util import flatten_dict
 
 from hyperjax.errors import UserError
 
-Place = tuple[str, ...]
+ParamPath = tuple[str, ...]
+Place = ParamPath
 
 
-def matches(place: Place, patterns: Sequence[str]) -> bool:
+def matches(path: ParamPath, patterns: Sequence[str]) -> bool:
     """A pattern that matches a module matches all that is in it."""
-    paths = ["/".join(place[: end + 1]) for end in range(len(place))]
-    return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
+    names = ["/".join(path[: end + 1]) for end in range(len(path))]
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def require_matches(key: str, patterns: Sequence[str], params: Any) -> None:
-    places = list(flatten_dict(params))
+    paths = list(flatten_dict(params))
     for pattern in patterns:
-        if any(matches(place, [pattern]) for place in places):
+        if any(matches(path, [pattern]) for path in paths):
             continue
-        advice = f"Paths begin with {', '.join(dict.fromkeys(place[0] for place in places))}."
-        if any(matches(place, [f"*/{pattern}"]) for place in places):
+        advice = f"Paths begin with {', '.join(dict.fromkeys(path[0] for path in paths))}."
+        if any(matches(path, [f"*/{pattern}"]) for path in paths):
             advice = f"Did you mean {'*/' + pattern!r}?"
         raise UserError(f"--config.{key}: {pattern!r} matches no parameter.\n{advice}")
 
 
-def named_leaves(tree: Any) -> dict[Place, Any]:
+def named_leaves(tree: Any) -> dict[ParamPath, Any]:
     """The leaves of any pytree, in its order, by the keys, fields and indices above them."""
     return {
         tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
