@@ -15,6 +15,7 @@ from hyperjax.data.inputs import find_inputs as find_inputs
 from hyperjax.data.inputs import read_images
 from hyperjax.data.memory import host_memory as host_memory
 from hyperjax.data.messages import first_line as first_line
+from hyperjax.data.options import DESCRIBING_KEYS as DESCRIBING_KEYS
 from hyperjax.data.options import MAX_SIDE as MAX_SIDE
 from hyperjax.data.options import Options
 from hyperjax.data.options import RunOptions as RunOptions

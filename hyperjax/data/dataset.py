@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from hyperjax.data.guesses.splits import use_validation_as_test
 from hyperjax.data.guesses.statistics import given_statistics
 from hyperjax.data.memory import room_for_images
 from hyperjax.data.messages import log, some
-from hyperjax.data.options import Options
+from hyperjax.data.options import Options, RunOptions
 from hyperjax.data.originals import Originals
 from hyperjax.data.preprocessing import Preprocessing, leaves_unchanged, require_fit, scale_of
 from hyperjax.data.sampling import Purpose, hold_out
@@ -52,6 +53,7 @@ def open_dataset(
     *,
     check: Callable[[tuple[int, ...], int], None] | None = None,
     ancestors: Sequence[Seen] | None = (),
+    preprocessing: Preprocessing | None = None,
 ) -> Dataset:
     """Opens ``source`` for training, and checks every image that it will use.
 
@@ -66,6 +68,9 @@ def open_dataset(
     >>> len(dataset.train), len(dataset.validation), len(dataset.test)
     (72, 8, 20)
     """
+    if preprocessing:
+        keys: Any = dataclasses.asdict(options) | {"pixel_ranges": preprocessing.pixel_ranges}
+        options = RunOptions(**keys)
     whole = classes.with_names(read_source(source, options), options.class_names)
     given_names = tuple(map(composed, options.class_names))
     if given_names not in ((), whole.class_names) and not options.is_stored:
@@ -125,7 +130,7 @@ def open_evaluation(
     ([1, 0, 1], (3, 32, 32, 3))
     """
     layout = options.layout or preprocessing.layout
-    options = dataclasses.replace(options, layout=layout, dtype=preprocessing.dtype)
+    options = dataclasses.replace(options, layout=layout, dtype=preprocessing.dtype)  # type: ignore[arg-type]
     examples = _examples_to_score(source, class_names, options)
     return _load_to_score(examples, preprocessing, options)
 

@@ -12,6 +12,7 @@ from hyperjax.data.files import existing, find_images, is_image, user_path, walk
 from hyperjax.data.guesses import axes
 from hyperjax.data.layout import as_batch, channels_last
 from hyperjax.data.numpy_files import is_npy, read_npy
+from hyperjax.data.options import DEFAULTS, Options
 from hyperjax.data.pixels import as_bytes, extent_of
 from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, scale_of
 from hyperjax.data.sources.arrays import read_examples
@@ -25,7 +26,9 @@ class Input(NamedTuple):
     example: Path | np.ndarray
 
 
-def read_images(images: Any, preprocessing: Preprocessing) -> np.ndarray:
+def read_images(
+    images: Any, preprocessing: Preprocessing, options: Options = DEFAULTS
+) -> np.ndarray:
     """Examples in the preprocessing's ``dtype`` and ``shape``, behind a batch axis.
 
     ``images`` is one array with a batch axis, or a sequence of paths, Pillow images and arrays.
@@ -50,7 +53,9 @@ def read_images(images: Any, preprocessing: Preprocessing) -> np.ndarray:
     return np.array(fitted, preprocessing.dtype).reshape(-1, *preprocessing.shape)
 
 
-def find_inputs(given: str, preprocessing: Preprocessing) -> list[Input]:
+def find_inputs(
+    given: str, preprocessing: Preprocessing, options: Options = DEFAULTS
+) -> list[Input]:
     """The examples in a file, or in the files of a folder."""
     path = existing(given)
     files = list(walk(path)) if path.is_dir() else []

@@ -1,27 +1,61 @@
 """The keys of ``config.data``."""
 
 import dataclasses
-import math
-import numbers
-import os
 import shlex
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from hyperjax.data.layout import LAYOUTS, is_series
-from hyperjax.errors import UserError
+from hyperjax import schema
+from hyperjax.errors import UserError, suggestion
+from hyperjax.schema import Count, Factor, Fraction, Must
 
 MAX_SIDE = 8192
-INTERPOLATIONS = ("bilinear", "bicubic")
+# These say how a source is stored, so they may differ between training and evaluation.
+DESCRIBING_KEYS = (
+    "pixel_range", "layout", "alpha", "file_column", "class_column", "split_column",
+    "file_pattern", "folders_are_classes", "class_names", "first_label", "exclude_classes",
+    "exact_labels", "skip_corrupt", "tfds_dir", "tfds_mirror", "stream", "workers",
+)  # fmt: skip
 _NOT_FOR_SERIES = (
     "image_size", "channels", "crop_fraction", "canvas", "flip", "rotation", "resized_crop",
     "squeeze", "erase",
 )  # fmt: skip
 _NOT_FOR_FLOATS = ("pixel_range", "channels", "canvas", "resized_crop", "erase")
 
+_CIFAR = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2023, 0.1994, 0.2010)}
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+# What the packaged configs give, by their ``statistics_of``.
+PUBLISHED_STATISTICS = {
+    "tfds:cifar10": _CIFAR,
+    "tfds:cifar100": _CIFAR,
+    "tfds:imagenet2012": _IMAGENET,
+}
+
+_Pixels = Annotated[int, Must(f"from 0 to {MAX_SIDE} pixels", lambda x: 0 <= x <= MAX_SIDE)]
+_Size = Annotated[
+    tuple[int, ...],
+    Must(
+        f"one side, or (height, width), from 1 to {MAX_SIDE}",
+        lambda x: len(x) <= 2 and all(0 < side <= MAX_SIDE for side in x),
+    ),
+]
+_Range = Annotated[
+    tuple[float, ...],
+    Must(
+        "the value of black, then a higher one of white, such as 0,1023",
+        lambda x: not x or (len(x) == 2 and x[0] < x[1]),
+    ),
+]
+_Channels = Annotated[
+    int, Must("1 (grey), 3 (colour) or 0 (as the images are)", lambda x: x in (0, 1, 3))
+]
+_Names = Annotated[tuple[str, ...], Must("different names", lambda x: len(set(x)) == len(x))]
+_Pattern = Annotated[
+    str, Must("a path with {} for the cell, such as images/{}.jpg", lambda x: "{}" in x)
+]
+
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(schema.Section):
     """Where the data is, and how it is split, sized and augmented.
 
     Attributes:
@@ -39,17 +73,19 @@ class Options:
         class_names: Names, in order, for a source whose classes have only numbers.
         first_label: The number that stands for the first of a list of classes; None to tell 0 from
             1 by the labels.
+        exact_labels: Every distinct label is a class, even ``A`` beside ``a``, ``0.5`` or ``None``.
         folders_are_classes: The source's own folders are classes, whatever they are called.
         file_column: The heading of a table's column of files, where it is not a plain one.
         class_column: Likewise, of its classes.
-        split_column: Likewise, of its splits.
+        split_column: Likewise, of its splits; None if no column holds splits.
         file_pattern: The path of a table's file, from the table's folder; ``{}`` is the cell.
         layout: The axes of arrays: ``NHW``, ``NWH``, ``NHWC``, ``NCHW``, or for series ``NTC``
             or ``NCT``; empty to tell them from the shape.
         dtype: ``uint8`` makes 8-bit pixels of the values, and ``float32`` keeps them as they are.
         pixel_range: The values of black and of white; empty to tell them from the data.
-        image_size: One side, or height and width; empty for the commonest size.
+        image_size: One side, or height and width; empty for the median of the training images.
         channels: 1 for grey, 3 for colour; 0 for what the training images have.
+        alpha: The last of an array's 2 or 4 channels is alpha; None if so only with ``channels``.
         crop_fraction: How much of the shorter side the centre crop keeps.
         interpolation: ``bilinear`` or ``bicubic``; empty for bilinear, or that of ``init_from``.
         canvas: Centre the images on a black square of this side; 0 for none.
@@ -68,6 +104,8 @@ class Options:
         amounts: How far ``pad_crop``, ``rotation`` and ``squeeze`` go: ``uniform`` up to their
             limits, or ``normal``, with the limits at three deviations.
         resized_crop: ImageNet's random resized crop, cut from the original image.
+        reduced_decoding: Shrink a large file as it is decoded, if no random crop is then enlarged.
+        allow_ambiguous: Read ambiguous data at face value, as stored runs of earlier formats did.
         skip_corrupt: Count and skip images that cannot be read, rather than stop.
         stream: Decode images as they are needed; None to keep them in memory if they fit.
         workers: Decoding threads or processes; 0 for one a core.
@@ -78,66 +116,73 @@ class Options:
     (32,)
     """
 
+    prefix = "data."
+
     source: str = "sample"
     test_source: str = ""
-    validation_fraction: float = 0.1
-    test_fraction: float = 0.2
+    validation_fraction: Fraction = 0.1
+    test_fraction: Annotated[float, Must("above 0 and below 1", lambda x: 0 < x < 1)] = 0.2
     test_on_validation: bool = False
-    split_seed: int = 0
-    per_class: int = 0
+    split_seed: Annotated[int, Must("a whole number, 0 or more", lambda x: x >= 0)] = 0
+    per_class: Count = 0
     exclude_classes: tuple[str, ...] = ()
-    class_names: tuple[str, ...] = ()
-    image_size: tuple[int, ...] = ()
-    channels: int = 0
-    crop_fraction: float = 1.0
-    canvas: int = 0
+    class_names: _Names = ()
+    image_size: _Size = ()
+    channels: _Channels = 0
+    crop_fraction: Factor = 1.0
+    canvas: _Pixels = 0
     normalise: bool = False
     mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
+    std: tuple[schema.Positive, ...] = ()
     statistics_of: str = ""
-    pad_crop: int = 0
-    flip: float = 0.0
-    rotation: float = 0.0
+    pad_crop: _Pixels = 0
+    flip: Annotated[float, Must("a probability from 0 to 1", lambda x: 0 <= x <= 1)] = 0.0
+    rotation: Annotated[float, Must("from 0 to 180 degrees", lambda x: 0 <= x <= 180)] = 0.0
     resized_crop: bool = False
     skip_corrupt: bool = False
     stream: bool | None = None
-    workers: int = 0
+    workers: Count = 0
     tfds_dir: str = ""
     tfds_mirror: str = ""
     folders_are_classes: bool = False
-    layout: str = ""
-    pixel_range: tuple[float, ...] = ()
-    fixed_statistics: tuple[str, ...] = ()
+    layout: Literal["", "NHW", "NWH", "NHWC", "NCHW", "NTC", "NCT"] = ""
+    pixel_range: _Range = ()
+    fixed_statistics: tuple[Literal["mean", "std"], ...] = ()
     file_column: str = ""
     class_column: str = ""
-    split_column: str = ""
-    file_pattern: str = "{}"
-    dtype: str = "uint8"
-    first_label: int | None = None
-    squeeze: float = 0.0
-    erase: int = 0
-    amounts: str = "uniform"
-    test_limit: int = 0
-    interpolation: str = ""
+    split_column: str | None = ""
+    file_pattern: _Pattern = "{}"
+    dtype: Literal["uint8", "float32"] = "uint8"
+    first_label: Count | None = None
+    squeeze: Fraction = 0.0
+    erase: Count = 0
+    amounts: Literal["uniform", "normal"] = "uniform"
+    test_limit: Count = 0
+    interpolation: Literal["", "bilinear", "bicubic"] = ""
+    exact_labels: bool = False
+    alpha: bool | None = None
+    reduced_decoding: bool = True
+    allow_ambiguous: bool = False
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(Options):
-            given = getattr(self, field.name)
-            convert, kind = _KINDS[field.type]
-            allowed, wanted = _RANGES.get(field.name, (lambda _: True, kind))
-            try:
-                value = convert(given)
-                if not allowed(value):
-                    raise ValueError(value)
-            except (TypeError, ValueError):
-                raise UserError(
-                    f"--config.data.{field.name} must be {wanted}; got {given!r}."
-                ) from None
-            object.__setattr__(self, field.name, value)
+        super().__post_init__()
         if is_series(self.layout):
             self._refuse(_NOT_FOR_SERIES, f"series (data.layout={self.layout})")
         if self.dtype == "float32":
-            self._refuse(_NOT_FOR_FLOATS, "values as they are (data.dtype=float32)")
+            self._refuse(_NOT_FOR_FLOATS, "unscaled float32 (data.dtype=float32)")
+
+    def for_evaluation(self, **given: Any) -> "Options":
+        """A run's options for reading other data, which the ``given`` keys describe.
+
+        The run's `Preprocessing` holds its scale, so only a given ``pixel_range`` replaces that.
+
+        >>> hj.data.Options(pixel_range=(0, 1023)).for_evaluation(layout="NCHW").pixel_range
+        ()
+        """
+        for key in given.keys() - DESCRIBING_KEYS:
+            advice = suggestion(key, DESCRIBING_KEYS, f"Give {', '.join(DESCRIBING_KEYS)}.")
+            raise UserError(f"data.{key} does not say how data is stored. {advice}")
+        return dataclasses.replace(self, **{"pixel_range": (), **given})
 
     def _refuse(self, keys: tuple[str, ...], data: str) -> None:
         off = {key: getattr(Options, key) for key in keys}
@@ -160,72 +205,17 @@ class Options:
 class RunOptions(Options):
     """The options of a stored run, with the scale of its `Preprocessing`, which stays as it is."""
 
-    pixel_ranges: tuple[tuple[str, float, float], ...] = ()
+    pixel_ranges: tuple[tuple[str, float, float], ...] = dataclasses.field(
+        default=(), compare=False
+    )
 
     @property
     def is_format_1(self) -> bool:
         return not self.pixel_ranges and self.dtype == "uint8"
 
 
-def _switch(value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(value)
-    return bool(value)
+def is_series(layout: str) -> bool:
+    return "T" in layout
 
 
-def _number(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise TypeError(value)
-    return float(value)
-
-
-def _count(value: Any) -> int:
-    if _number(value) < 0 or value % 1:
-        raise ValueError(value)
-    return int(value)
-
-
-def _several(convert: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
-    return lambda value: tuple(
-        map(convert, [value] if isinstance(value, str | numbers.Real) else value)
-    )
-
-
-_KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
-    str: (os.fspath, "text"),
-    bool: (_switch, "True or False"),
-    bool | None: (lambda value: value if value is None else _switch(value), "True, False or None"),
-    int: (_count, "a whole number, 0 or more"),
-    int | None: (lambda value: value if value is None else _count(value), "0 or more, or None"),
-    float: (_number, "a number"),
-    tuple[int, ...]: (_several(_count), "whole numbers"),
-    tuple[float, ...]: (_several(_number), "one number, or one for each channel"),
-    tuple[str, ...]: (_several(str), "a tuple of names"),
-}
-_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "validation_fraction": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
-    "test_fraction": (lambda x: 0 < x < 1, "above 0 and below 1"),
-    "class_names": (lambda x: len(set(x)) == len(x), "a tuple of different names"),
-    "file_pattern": (lambda x: "{}" in x, "a path with {} for the cell, such as images/{}.jpg"),
-    "dtype": (lambda x: x in ("uint8", "float32"), "uint8 or float32"),
-    "layout": (lambda x: x in ("", *LAYOUTS), f"one of {', '.join(LAYOUTS)}"),
-    "pixel_range": (
-        lambda x: not x or (len(x) == 2 and x[0] < x[1]),
-        "the value of black, then a higher one of white, such as 0,1023",
-    ),
-    "fixed_statistics": (lambda x: set(x) <= {"mean", "std"}, "mean, std or both"),
-    "image_size": (
-        lambda x: len(x) <= 2 and all(0 < side <= MAX_SIDE for side in x),
-        f"one side, or (height, width), from 1 to {MAX_SIDE}",
-    ),
-    "channels": (lambda x: x in (0, 1, 3), "1 (grey), 3 (colour) or 0 (as the images are)"),
-    "crop_fraction": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "interpolation": (lambda x: x in ("", *INTERPOLATIONS), " or ".join(INTERPOLATIONS)),
-    "canvas": (lambda x: x <= MAX_SIDE, f"a side from 0 to {MAX_SIDE}"),
-    "std": (lambda x: all(s > 0 for s in x), "one positive number, or one for each channel"),
-    "pad_crop": (lambda x: x <= MAX_SIDE, f"a number of pixels from 0 to {MAX_SIDE}"),
-    "flip": (lambda x: 0 <= x <= 1, "a probability from 0 to 1"),
-    "rotation": (lambda x: 0 <= x <= 180, "from 0 to 180 degrees"),
-    "squeeze": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
-    "amounts": (lambda x: x in ("uniform", "normal"), "uniform or normal"),
-}
+DEFAULTS = Options()

@@ -231,7 +231,7 @@ def test_preprocessing_survives_json():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("source", 3),
+        ("source", None),
         ("validation_fraction", 1),
         ("test_fraction", 0),
         ("split_seed", -1),

@@ -64,7 +64,7 @@ def _rows(path: Path, options: Options) -> list[_Row]:
     columns = [
         Column("file_column", options.file_column, _FILE_HEADINGS),
         Column("class_column", options.class_column, _CLASS_HEADINGS),
-        Column("split_column", options.split_column, _SPLIT_HEADINGS, is_optional=True),
+        Column("split_column", options.split_column or "", _SPLIT_HEADINGS, is_optional=True),
     ]
     rows = []
     for line, (file, label, split) in read_columns(path, columns).items():
