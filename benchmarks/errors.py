@@ -1,4 +1,4 @@
-"""Measures each path's rounding error in each dtype, against the block kernel in float64.
+"""Measures each backend's rounding error in each dtype, against the block kernel in float64.
 
 python -m benchmarks.errors
 python -m benchmarks.errors --check    what users get, in float32; fails above 1e-4
@@ -15,15 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import hyperjax as hj
+from hyperjax.backends import METHODS
 from hyperjax.layers.real import RealConv
 from hyperjax.native import library
-from hyperjax.ops.plan import METHODS
 
 _LIMIT = 1e-4
 # A column's title, with its dtype and its precision.
 _COLUMNS = {dtype: (dtype, "highest") for dtype in ("float32", "bfloat16", "float16")}
 _CHECKED = {"float32": ("float32", "highest"), "default precision": ("float32", "default")}
-# A layer, its input's shape, and its paths.
+# A layer, its input's shape, and its methods.
 _LAYERS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...], tuple[str, ...]]] = {
     "quaternion 3×3": (
         lambda **options: hj.QuaternionConv(112, (3, 3), **options),
@@ -40,7 +40,7 @@ _LAYERS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...], tuple[str, .
         (4, 20, 20, 256),
         ("block", "native"),
     ),
-    "QCN's front": (
+    "QCN's primary capsules": (
         hj.capsules.DensePrimaryCapsules,
         (4, 28, 28, 1),
         ("block", "native", "matmul"),

@@ -101,13 +101,13 @@ def polar(key: jax.Array, shape: Sequence[int]) -> jax.Array:
         return normal(key, shape)
     # A normal vector's length and direction are independent, so one draw gives all three parts.
     draws = normal(key, (n + 2, *shape[1:]))
-    number, phase = draws[:n], draws[n:]
+    element, phase = draws[:n], draws[n:]
 
     def norm(x: jax.Array) -> jax.Array:
         return jnp.sqrt(sum(component**2 for component in x))
 
     cos, sin = phase / norm(phase)
-    return norm(number) * jnp.concatenate([cos[None], sin * number[1:] / norm(number[1:])])
+    return norm(element) * jnp.concatenate([cos[None], sin * element[1:] / norm(element[1:])])
 
 
 # Flax traces an initialiser again in every `apply`, to check shapes. jit caches that trace.

@@ -29,12 +29,12 @@ class Factorisation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Algebra:
-    """A product of ``n``-component numbers: ``(w x)[o] = Σ rule[c][o][i] · w[c] · x[i]``.
+    """A product of elements with ``n`` components: ``(w x)[o] = Σ rule[c][o][i] · w[c] · x[i]``.
 
     Attributes:
         name: What messages call it.
         rule: The tensor ``(n, n, n)``.
-        factorisation: A cheaper form of the same product, which the fast paths use.
+        factorisation: A cheaper form of the same product, which the fast backends use.
         conjugation: The sign that conjugating gives each component. It must reverse products:
             ``(w x)* = x* w*``. By default all components but the first change sign; where that does
             not reverse products, the algebra has no conjugation and this stays None.

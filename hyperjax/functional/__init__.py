@@ -9,11 +9,11 @@ parameters. A rule is an `Algebra`, its name, or an array ``(n, n, n)``.
 """
 
 from hyperjax.functional.capsules import attention_capsules, routed_capsules
-from hyperjax.functional.dropping import dropout
+from hyperjax.functional.components import dropout
 from hyperjax.functional.linear import conv, conv_transpose, dense, real_kernel
 from hyperjax.functional.norms import batch_norm, whitening_batch_norm
 from hyperjax.functional.rules import init_kernel, init_rule, vectormap_rule
-from hyperjax.ops.routing import attention_routing, dynamic_routing, exp_squash, route
+from hyperjax.ops.capsules import attention_routing, dynamic_routing, exp_squash, route
 
 __all__ = [
     "attention_capsules",

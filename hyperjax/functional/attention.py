@@ -1,4 +1,4 @@
-"""Heads of whole hypercomplex numbers, their cache, and the function that attends."""
+"""Multi-head attention that keeps each hypercomplex element within one head, and its KV cache."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from hyperjax.functional.components import join_components, split_components
 
 def require_heads(owner: str, num_heads: int, qkv_features: int, n: int) -> None:
     require_integer(owner, num_heads=num_heads, qkv_features=qkv_features)
-    what = f"features, for {num_heads} heads of numbers with {n} components,"
+    what = f"features, for {num_heads} heads of elements with {n} components,"
     require_multiple(owner, what, qkv_features, num_heads * n)
 
 

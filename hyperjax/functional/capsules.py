@@ -1,7 +1,11 @@
-"""What the capsule layers check and compute, and how their parameters start."""
+"""What the capsule layers check and compute, and how their parameters start.
+
+Routing comes first, then the three primary-capsule stages, and then the decoders.
+"""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +13,28 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from hyperjax import initializers
-from hyperjax.checks import is_below, require_integer, require_real
-from hyperjax.functional.dtypes import result_type
-from hyperjax.ops import capsule_paths, routing
-from hyperjax.ops.linear_stack import KernelAndBias
+from hyperjax.backends import capsules as backends
+from hyperjax.backends.capsules import KernelAndBias
+from hyperjax.checks import (
+    checked_one_hot,
+    is_below,
+    nan_unless,
+    require_integer,
+    require_real,
+    result_type,
+)
+from hyperjax.ops.capsules import attention_routing, cast_votes, exp_squash, route, squash
 from hyperjax.ops.sharding import whole_after
 
 Shape = tuple[int, ...]
+_Layer = Callable[[jax.Array], jax.Array]
+# Efficient-CapsNet's convolutions.
+_STAGE_WINDOWS = (5, 3, 3, 3)
+# QCN+'s decoder.
+_SEED_CHANNELS = 8
+_WIDTHS = (128, 64, 32, 16, 16, 16)
+_WINDOWS = (3, 5, 5, 5, 5, 3, 3)
+_GROWTH = sum(window - 1 for window in _WINDOWS)
 
 
 def routed_capsules(
@@ -57,66 +76,53 @@ def attention_capsules(
     [(2, 10, 16), (2, 6, 10)]
     """
     operands = _voters("attention_capsules", jnp.asarray(x), jnp.asarray(transform), dtype)
-    return routing.attention_routing(capsule_paths.votes(precision, *operands), prior)
+    return attention_routing(cast_votes(*operands, precision), prior)
+
+
+def with_couplings(
+    owner: str,
+    x: jax.Array,
+    transform: jax.Array,
+    iterations: int,
+    softmax_over: str,
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+) -> tuple[jax.Array, jax.Array]:
+    votes = cast_votes(*_voters(owner, x, transform, dtype), precision)
+    return route(votes, iterations, softmax_over)
+
+
+def without_couplings(
+    owner: str,
+    x: jax.Array,
+    transform: jax.Array,
+    iterations: int,
+    softmax_over: str,
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    method: str,
+) -> jax.Array:
+    """The capsules alone, for which the native kernel never stores the votes."""
+    operands = _voters(owner, x, transform, dtype)
+    return backends.routed(method, precision, *operands, iterations, softmax_over)
+
+
+def _voters(
+    owner: str, x: jax.Array, transform: jax.Array, dtype: DTypeLike | None
+) -> tuple[jax.Array, jax.Array]:
+    require_capsules(owner, x)
+    inputs, input_dim = x.shape[-2:]
+    if transform.ndim != 4 or transform.shape[2] != input_dim or inputs % len(transform):
+        raise ValueError(
+            f"{owner}: {inputs} inputs of dimension {input_dim} do not fit a transform "
+            f"{transform.shape}, which is (inputs or types, capsules, input dim, dim)."
+        )
+    common = result_type(dtype, x, transform)
+    return jnp.asarray(x, common), jnp.asarray(transform, common)
 
 
 def require_positive(layer: Any, *fields: str) -> None:
     require_integer(type(layer).__name__, **{field: getattr(layer, field) for field in fields})
-
-
-def require_images(owner: str, shape: Shape, least: int) -> None:
-    if len(shape) != 4 or any(is_below(size, least) for size in shape[1:3]):
-        raise ValueError(
-            f"{owner} needs images (batch, height, width, channels) of at least "
-            f"{least}×{least} pixels; got shape {shape}."
-            + (" For series, use a ResNet such as qphm18." if len(shape) == 3 else "")
-        )
-
-
-def checked_images(owner: str, images: jax.Array, least: int) -> jax.Array:
-    require_real(owner, images)
-    require_images(owner, images.shape, least)
-    return whole_after(images, 1)
-
-
-def as_capsules(features: jax.Array, dim: int) -> jax.Array:
-    """``(batch, ...) → (batch, capsules, dim)``, squashed."""
-    x = lax.collapse(features, 1)
-    return routing.squash(x.reshape(x.shape[0], x.shape[1] // dim, dim))
-
-
-def centred_filters(key: jax.Array, shape: Shape, dtype: DTypeLike) -> jax.Array:
-    """LeCun's filters, less their means, so that they start blind to brightness.
-
-    Brightness would outweigh all else in a dense front, and give every image the same capsules.
-    """
-    filters = initializers.lecun()(key, shape, dtype)
-    return filters if shape[:2] == (1, 1) else filters - filters.mean((0, 1, 2))
-
-
-def dense_front_shapes(
-    image: Shape, window: int, features: int, outputs: int
-) -> tuple[Shape, Shape]:
-    """Those of the convolution's kernel and of the dense layer's."""
-    height, width, channels = image
-    flat = (height - window + 1) * (width - window + 1) * features
-    return (window, window, channels, features), (flat, outputs)
-
-
-def dense_front(
-    images: jax.Array,
-    conv: KernelAndBias,
-    dense: KernelAndBias,
-    method: str,
-    dtype: DTypeLike | None,
-    precision: lax.PrecisionLike,
-) -> jax.Array:
-    """Convolution → ReLU → one dense layer over the whole feature map."""
-    common = result_type(dtype, images, *conv, *dense)
-    *operands, bias = (jnp.asarray(array, common) for array in (images, *conv, *dense))
-    is_symbolic = not all(isinstance(size, int) for size in images.shape[1:])
-    method = "block" if images.shape[0] == 0 or is_symbolic else method
-    return capsule_paths.front(method, precision, *operands) + bias
 
 
 def require_capsules(owner: str, x: jax.Array) -> None:
@@ -150,43 +156,183 @@ def fresh_transform(
     return (initializers.uniform(key, shape) * (gain * rivals / root(inputs * dim))).astype(dtype)
 
 
-def with_couplings(
-    owner: str,
-    x: jax.Array,
-    transform: jax.Array,
-    iterations: int,
-    softmax_over: str,
-    dtype: DTypeLike | None,
-    precision: lax.PrecisionLike,
-) -> tuple[jax.Array, jax.Array]:
-    votes = capsule_paths.votes(precision, *_voters(owner, x, transform, dtype))
-    return routing.route(votes, iterations, softmax_over)
-
-
-def without_couplings(
-    owner: str,
-    x: jax.Array,
-    transform: jax.Array,
-    iterations: int,
-    softmax_over: str,
-    dtype: DTypeLike | None,
-    precision: lax.PrecisionLike,
-    method: str,
-) -> jax.Array:
-    """The capsules alone, for which the native kernel never stores the votes."""
-    operands = _voters(owner, x, transform, dtype)
-    return capsule_paths.routed(method, precision, *operands, iterations, softmax_over)
-
-
-def _voters(
-    owner: str, x: jax.Array, transform: jax.Array, dtype: DTypeLike | None
-) -> tuple[jax.Array, jax.Array]:
-    require_capsules(owner, x)
-    inputs, input_dim = x.shape[-2:]
-    if transform.ndim != 4 or transform.shape[2] != input_dim or inputs % len(transform):
+def require_images(owner: str, shape: Shape, least: int) -> None:
+    if len(shape) != 4 or any(is_below(size, least) for size in shape[1:3]):
         raise ValueError(
-            f"{owner}: {inputs} inputs of dimension {input_dim} do not fit a transform "
-            f"{transform.shape}, which is (inputs or types, capsules, input dim, dim)."
+            f"{owner} needs images (batch, height, width, channels) of at least "
+            f"{least}×{least} pixels; got shape {shape}."
+            + (" For series, use a ResNet such as qphm18." if len(shape) == 3 else "")
         )
-    common = result_type(dtype, x, transform)
-    return jnp.asarray(x, common), jnp.asarray(transform, common)
+
+
+def checked_images(owner: str, images: jax.Array, least: int) -> jax.Array:
+    require_real(owner, images)
+    require_images(owner, images.shape, least)
+    return whole_after(images, 1)
+
+
+def as_capsules(features: jax.Array, dim: int) -> jax.Array:
+    """``(batch, ...) → (batch, capsules, dim)``, squashed."""
+    x = lax.collapse(features, 1)
+    return squash(x.reshape(x.shape[0], x.shape[1] // dim, dim))
+
+
+def centred_filters(key: jax.Array, shape: Shape, dtype: DTypeLike) -> jax.Array:
+    """LeCun's filters, less their means, so that they start blind to brightness.
+
+    Brightness would outweigh all else in the dense layer, and give all images the same capsules.
+    """
+    filters = initializers.lecun()(key, shape, dtype)
+    return filters if shape[:2] == (1, 1) else filters - filters.mean((0, 1, 2))
+
+
+def dense_primary_shapes(
+    image: Shape, window: int, features: int, outputs: int
+) -> tuple[Shape, Shape]:
+    """Those of the convolution's kernel and of the dense layer's."""
+    height, width, channels = image
+    flat = (height - window + 1) * (width - window + 1) * features
+    return (window, window, channels, features), (flat, outputs)
+
+
+def dense_primary(
+    images: jax.Array,
+    conv: KernelAndBias,
+    dense: KernelAndBias,
+    method: str,
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    """Convolution → ReLU → one dense layer over the whole feature map."""
+    common = result_type(dtype, images, *conv, *dense)
+    *operands, bias = (jnp.asarray(array, common) for array in (images, *conv, *dense))
+    is_symbolic = not all(isinstance(size, int) for size in images.shape[1:])
+    method = "block" if images.shape[0] == 0 or is_symbolic else method
+    return backends.dense_primary(method, precision, *operands) + bias
+
+
+class Stage(NamedTuple):
+    """One unpadded convolution."""
+
+    features: int
+    window: int
+    stride: int
+
+
+def depthwise_stages(layer: Any) -> list[Stage]:
+    """Checks the fields of a ``DepthwisePrimaryCapsules``, and gives its convolutions."""
+    owner, features, strides = type(layer).__name__, layer.features, layer.strides
+    require_positive(layer, "capsules", "dim", "features")
+    if layer.grid is not None:
+        require_positive(layer, "grid")
+    if not isinstance(strides, Sequence) or len(strides) != len(_STAGE_WINDOWS):
+        raise ValueError(
+            f"{owner}: strides must be {len(_STAGE_WINDOWS)} numbers; got {strides!r}."
+        )
+    for stride in strides:
+        require_integer(owner, strides=stride)
+    widths = features, 2 * features, 2 * features, layer.capsules * layer.dim
+    return list(map(Stage, widths, _STAGE_WINDOWS, strides))
+
+
+def least_side(stages: Sequence[Stage]) -> int:
+    side = 1
+    for stage in reversed(stages):
+        side = (side - 1) * stage.stride + stage.window
+    return side
+
+
+def depthwise_kernel_shape(stages: Sequence[Stage], image: Shape, grid: int | None) -> Shape:
+    """That of the depthwise kernel, as `flax.linen.Conv` would have it."""
+    sides = list(image[:2])
+    for stage in stages:
+        sides = [(side - stage.window) // stage.stride + 1 for side in sides]
+    height, width = (grid, grid) if grid else sides
+    return height, width, 1, stages[-1].features
+
+
+def depthwise_capsules(
+    x: jax.Array, depthwise: KernelAndBias, dim: int, is_pooled: bool
+) -> jax.Array:
+    """A weighted sum over each channel of the feature map ``x``, cut into squashed capsules."""
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    kernel, bias = (whole_after(jnp.asarray(array, wide), 0) for array in depthwise)
+    weights = kernel[:, :, 0]
+    if is_pooled:  # Spreading each weight over its cell is cheaper than averaging every map.
+        rows, columns = (_cells(len(weights), size, wide) for size in x.shape[1:3])
+        weights = jnp.einsum("iy,jx,ijc->yxc", rows, columns, weights, precision="highest")
+    sums = jnp.sum(whole_after(x, 1) * weights, (1, 2)) + bias
+    return exp_squash(sums.reshape(x.shape[0], x.shape[-1] // dim, dim)).astype(x.dtype)
+
+
+def _cells(count: int, size: int, dtype: jnp.dtype) -> jax.Array:
+    """``(count, size)``: the share that each pixel has of each of ``count`` equal cells."""
+    edges = jnp.arange(size + 1, dtype=dtype) * count / size
+    covered = jnp.clip(edges - jnp.arange(count, dtype=dtype)[:, None], 0, 1)
+    return covered[:, 1:] - covered[:, :-1]
+
+
+def dense_widths(image_shape: Shape) -> Shape:
+    return 512, 1024, math.prod(image_shape)
+
+
+def decode_densely(
+    capsules: jax.Array, labels: jax.Array, layers: Sequence[_Layer], image_shape: Shape
+) -> jax.Array:
+    kept, valid = _keep_only(capsules, labels)
+    x = lax.collapse(kept, 1)
+    for layer in layers[:-1]:
+        x = jax.nn.relu(layer(x))
+    x = jax.nn.sigmoid(layers[-1](x))
+    return nan_unless(valid, x.reshape(x.shape[0], *image_shape))
+
+
+def seed_shape(image_shape: Shape) -> Shape:
+    """That of the small image which the transposed convolutions grow to ``image_shape``."""
+    if len(image_shape) != 3:
+        raise ValueError(f"image_shape must be (height, width, channels); got {image_shape}.")
+    height, width, _ = image_shape
+    if min(height, width) <= _GROWTH:
+        raise ValueError(
+            f"ClassIndependentDecoder needs images of at least {_GROWTH + 1}×{_GROWTH + 1} "
+            f"pixels; got {height}×{width}."
+        )
+    return height - _GROWTH, width - _GROWTH, _SEED_CHANNELS
+
+
+def growing_kernels(image_shape: Shape) -> dict[str, Shape]:
+    """The names and the kernels' shapes of the transposed convolutions."""
+    inputs, outputs = (_SEED_CHANNELS, *_WIDTHS), (*_WIDTHS, image_shape[-1])
+    shapes = zip(_WINDOWS, _WINDOWS, inputs, outputs, strict=True)
+    return {f"deconv{index}": shape for index, shape in enumerate(shapes)}
+
+
+def decode_chosen(
+    capsules: jax.Array,
+    labels: jax.Array,
+    to_seed: _Layer,
+    growing: Callable[[str], KernelAndBias],
+    image_shape: Shape,
+    method: str,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    """``growing`` gives the parameters for a name of `growing_kernels`."""
+    kept, valid = _keep_only(capsules, labels)
+    seed = to_seed(kept.sum(1)).reshape(kept.shape[0], *seed_shape(image_shape))
+    layers = list(map(growing, growing_kernels(image_shape)))
+    y = backends.transposed_convolutions(method, precision, seed, layers)
+    return nan_unless(valid, jax.nn.relu(y))
+
+
+def _keep_only(capsules: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The capsules with all but the chosen one zeroed, and whether each label chose one."""
+    require_real("A decoder", capsules)
+    if capsules.ndim != 3:
+        raise ValueError(f"capsules must be (batch, classes, dim); got shape {capsules.shape}.")
+    if labels.shape != capsules.shape[:1]:
+        raise ValueError(f"labels must have shape {capsules.shape[:1]}; got {labels.shape}.")
+    chosen, valid = checked_one_hot("A decoder", labels, capsules.shape[1])
+    return whole_after(capsules, 1) * chosen[..., None], valid
+
+
+dense_front, dense_front_shapes = dense_primary, dense_primary_shapes  # MOVED

@@ -1,17 +1,32 @@
-"""The dense layer, the convolution and the transposed convolution."""
+"""The dense layer, the convolution and the transposed convolution.
+
+The public functions come first. They and the modules both gather a layer's weights as `Operands`,
+and give those to one of the three ``apply_`` functions.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from hyperjax.checks import require_multiple
-from hyperjax.functional.operands import Operands, expanded, masked, require_feature_axis
-from hyperjax.functional.rules import Rule, RuleLike, as_rule
+from hyperjax.algebra import REAL
+from hyperjax.backends import Problem, Weights, product
+from hyperjax.backends.product import Product
+from hyperjax.checks import require_feature_axis, require_features, require_multiple, result_type
+from hyperjax.functional.rules import Rule, RuleLike, as_rule, expanded
 from hyperjax.functional.windows import ConvWindow, Padding, Sizes, TransposedWindow, Window
-from hyperjax.ops.finish import Finish
+from hyperjax.ops.block import Epilogue, swap_channel_blocks
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import merge_batch, split_batch, whole_after
+
+# Gives the weights that a module holds ready for an input, if any.
+Store = Callable[..., Weights | None]
+_NOTHING = Epilogue()
 
 
 def dense(
@@ -31,7 +46,7 @@ def dense(
         kernel: ``(n, in/n, out/n)``.
         rule: An `Algebra` or its name, an array ``(n, n, n)``, which can be learned, or
             "rotation" for the product of `hyperjax.QuaternionRotationDense`.
-        method: The path, as for the layers. Only an algebra can be factorised.
+        method: The backend, as for the layers. Only an algebra can be factorised.
         bias: ``(out,)``.
         dtype: The type of the result; by default that of ``x`` and ``kernel`` together.
         precision: The precision of the product, as in `jax.lax`.
@@ -41,8 +56,8 @@ def dense(
     [0.0, 0.0, 0.0, 1.0]
     """
     known, kernel = _checked("dense", rule, kernel, has_window=False)
-    operands = Operands("dense", known, kernel, _array(bias), method, dtype, precision)
-    return apply_dense(jnp.asarray(x), _with_fitting_bias(operands))
+    operands = Operands("dense", known, kernel, None, method, dtype, precision)
+    return apply_dense(jnp.asarray(x), _with_bias(operands, bias))
 
 
 def conv(
@@ -73,9 +88,8 @@ def conv(
     known, kernel = _checked("conv", rule, kernel, has_window=True)
     shared = kernel.shape[1:-2], strides, padding, kernel_dilation, feature_group_count
     window = ConvWindow("conv", *shared, input_dilation=input_dilation)
-    kernel = masked("conv", kernel, mask)
-    operands = Operands("conv", known, kernel, _array(bias), method, dtype, precision, mask=mask)
-    return apply_conv(jnp.asarray(x), _oriented(operands, window), window)
+    operands = Operands("conv", known, kernel, None, method, dtype, precision, mask=mask)
+    return apply_conv(jnp.asarray(x), _for_window(operands, window, bias), window)
 
 
 def conv_transpose(
@@ -107,9 +121,8 @@ def conv_transpose(
     known, kernel = _checked(owner, rule, kernel, has_window=True)
     shared = kernel.shape[1:-2], strides, padding, kernel_dilation, feature_group_count
     window = TransposedWindow(owner, *shared, transpose_kernel=transpose_kernel)
-    kernel = masked(owner, kernel, mask)
-    operands = Operands(owner, known, kernel, _array(bias), method, dtype, precision, mask=mask)
-    return apply_conv_transpose(jnp.asarray(x), _oriented(operands, window), window)
+    operands = Operands(owner, known, kernel, None, method, dtype, precision, mask=mask)
+    return apply_conv_transpose(jnp.asarray(x), _for_window(operands, window, bias), window)
 
 
 def real_kernel(kernel: ArrayLike, rule: RuleLike) -> jax.Array:
@@ -122,10 +135,175 @@ def real_kernel(kernel: ArrayLike, rule: RuleLike) -> jax.Array:
     return expanded(known, whole_after(kernel.astype(jnp.result_type(kernel, float)), 0))
 
 
+def _checked(
+    owner: str, rule: RuleLike, kernel: ArrayLike, has_window: bool
+) -> tuple[Rule, jax.Array]:
+    known, kernel = as_rule(owner, rule), jnp.asarray(kernel)
+    n, has_its_rank = known.n, kernel.ndim > 3 if has_window else kernel.ndim == 3
+    if not has_its_rank or len(kernel) != n or kernel.size == 0:
+        window = "*window, " if has_window else ""
+        raise ValueError(
+            f"{owner}: the kernel must have shape ({n}, {window}in/{n}, out/{n}); "
+            f"got {kernel.shape}."
+        )
+    return known, kernel
+
+
+def _for_window(operands: "Operands", window: Window, bias: ArrayLike | None) -> "Operands":
+    owner = operands.owner
+    operands = dataclasses.replace(operands, kernel=masked(owner, operands.kernel, operands.mask))
+    require_multiple(owner, "features of the kernel", operands.features, operands.n * window.groups)
+    return _with_bias(operands.oriented(window), bias)
+
+
+def _with_bias(operands: "Operands", bias: ArrayLike | None) -> "Operands":
+    if bias is None:
+        return operands
+    bias, shape = jnp.asarray(bias), (operands.features,)
+    if bias.shape != shape:
+        raise ValueError(f"{operands.owner}: bias must have shape {shape}; got {bias.shape}.")
+    return dataclasses.replace(operands, bias=bias)
+
+
+def masked(owner: str, kernel: jax.Array, mask: ArrayLike | None) -> jax.Array:
+    if mask is None:
+        return kernel
+    mask = jnp.asarray(mask, kernel.dtype)
+    sizes = zip(mask.shape[::-1], kernel.shape[::-1], strict=False)
+    # A mask with fewer axes is refused, lest a window's mask be broadcast along the channels.
+    if kernel.ndim - mask.ndim not in (0, 1) or any(m not in (1, k) for m, k in sizes):
+        raise ValueError(
+            f"{owner}: mask must have shape {kernel.shape[1:]} or {kernel.shape}, where any size "
+            f"may be 1; got {mask.shape}."
+        )
+    return kernel * mask
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """A layer's weights, and how to multiply by them.
+
+    Attributes:
+        owner: The layer or the function, for messages.
+        kernel: ``(n, *window, in / (n · groups), out / n)``.
+        is_initializing: Whether only the shape of the result matters.
+        mask: What the kernel has been multiplied by.
+    """
+
+    owner: str
+    rule: Rule
+    kernel: jax.Array
+    bias: jax.Array | None = None
+    method: str = "auto"
+    dtype: DTypeLike | None = None
+    precision: lax.PrecisionLike = None
+    is_initializing: bool = False
+    store: Store | None = None
+    mask: ArrayLike | None = None
+
+    def __post_init__(self) -> None:  # MOVED
+        import inspect
+
+        if (old := self.store) and len(inspect.signature(old).parameters) == 4:
+            object.__setattr__(self, "store", lambda own, x, geometry: old(own, x, geometry, None))
+
+    @property
+    def n(self) -> int:
+        return self.rule.n
+
+    @property
+    def features(self) -> int:
+        return self.n * self.kernel.shape[-1]
+
+    def oriented(self, window: Window | None) -> "Operands":
+        """From the way that the weights are stored to the way that ``window`` applies them."""
+        if window is None:
+            return self
+        rule, kernel = window.as_applied(self.rule, self.kernel)
+        return dataclasses.replace(self, rule=rule, kernel=kernel)
+
+    def multiply(
+        self, x: jax.Array, geometry: Geometry, epilogue: Epilogue = _NOTHING
+    ) -> jax.Array:
+        """``epilogue(product)`` for ``x (batch, *size, channels)``, without the bias."""
+        groups = geometry.groups
+        require_features(self.owner, x, self.n * groups * self.kernel.shape[-2], self.n * groups)
+        x = jnp.asarray(x, result_type(self.dtype, x, self.kernel))
+        if self.rule.rotates:
+            scale = (
+                None if epilogue.scale is None else swap_channel_blocks(epilogue.scale, 4, groups)
+            )
+            real = self._linear(x.dtype, groups)
+            y = real.multiply(swap_channel_blocks(x, 4, groups), geometry, Epilogue(scale))
+            return dataclasses.replace(epilogue, scale=None)(swap_channel_blocks(y, groups, 4))
+        if weights := self._stored(x, geometry):
+            return product.apply(x, weights, epilogue, geometry, self.precision)
+        chosen, tensor, kernel = self._chosen(x, geometry)
+        return chosen.multiply(x, tensor, kernel, epilogue)
+
+    def prepare(self, x: jax.Array, geometry: Geometry) -> Weights:
+        """The weights, in the form that suits an input like ``x``, which has the result's type."""
+        chosen, tensor, kernel = self._linear(x.dtype, geometry.groups)._chosen(x, geometry)
+        return chosen.prepare(tensor, kernel)
+
+    def prepared_dense(self, x: jax.Array | jax.ShapeDtypeStruct) -> "PreparedDense":
+        """The dense layer as a function of inputs like ``x``, for a loop that calls it often."""
+        require_features(self.owner, x, self.n * self.kernel.shape[-2], self.n)
+        dtype = result_type(self.dtype, x.dtype, self.kernel)
+        rows = jnp.zeros((math.prod(x.shape[:-1]), x.shape[-1]), dtype)
+        weights = self._stored(rows, Geometry()) or self.prepare(rows, Geometry())
+        return PreparedDense(weights, self.bias, dtype, self.precision)
+
+    def typed(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+        """The rule's tensor and the kernel, in the types that suit an input of ``dtype``."""
+        kernel = jnp.asarray(self.kernel, dtype)
+        # Left to JAX, an algebra's array keeps the type of its first use, under x64 or not.
+        return jnp.asarray(self.rule.tensor, jnp.promote_types(dtype, jnp.float32)), kernel
+
+    def _stored(self, x: jax.Array, geometry: Geometry) -> Weights | None:
+        weights = self.store(self, x, geometry) if self.store else None
+        # Only the block kernel takes an input with nothing in it.
+        is_usable = weights and 0 not in x.shape and weights.backend.accepts(x, weights, geometry)
+        return weights if is_usable else None
+
+    def _linear(self, dtype: DTypeLike, groups: int) -> "Operands":
+        """A rotation is not linear in its weights, so it runs as a real layer."""
+        if not self.rule.rotates:
+            return self
+        real = expanded(self.rule, jnp.asarray(self.kernel, dtype), groups)
+        return dataclasses.replace(self, rule=Rule.of(REAL), kernel=real[None])
+
+    def _chosen(self, x: jax.Array, geometry: Geometry) -> tuple[Product, jax.Array, jax.Array]:
+        """The product with ``x``, and its `typed` weights."""
+        sizes = x.shape[0], x.shape[-1] // geometry.groups, self.features // geometry.groups
+        mask = None if self.mask is None else (1, *np.shape(self.mask))[-self.kernel.ndim :]
+        problem = Problem(
+            *sizes, geometry, self.rule.algebra, self.n, x.dtype, mask, self.is_initializing
+        )
+        tensor, kernel = self.typed(x.dtype)
+        return Product.of(self.method, problem, self.precision, x, tensor, kernel), tensor, kernel
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PreparedDense:
+    """A dense layer whose kernel is already expanded or factorised. It can be differentiated."""
+
+    weights: Weights
+    bias: jax.Array | None
+    dtype: DTypeLike = dataclasses.field(metadata={"static": True})
+    precision: lax.PrecisionLike = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x = merge_batch(jnp.asarray(inputs, self.dtype), inputs.ndim - 1)
+        y = product.apply(x, self.weights, _NOTHING, Geometry(), self.precision)
+        return Epilogue(shift=self.bias)(split_batch(y, inputs, inputs.ndim - 1))
+
+
 def apply_dense(inputs: jax.Array, operands: Operands) -> jax.Array:
     require_feature_axis(operands.owner, inputs)
     y = operands.multiply(merge_batch(inputs, inputs.ndim - 1), Geometry())
-    return Finish(operands.bias)(split_batch(y, inputs, inputs.ndim - 1))
+    return Epilogue(shift=operands.bias)(split_batch(y, inputs, inputs.ndim - 1))
 
 
 def apply_conv(
@@ -150,7 +328,7 @@ def apply_conv(
                 f"{operands.owner}: residual must have shape {shape}; got {residual.shape}."
             )
         residual = merge_batch(residual, batch_axes)
-    y = operands.multiply(x, geometry, scale, Finish(shift, residual, relu))
+    y = operands.multiply(x, geometry, Epilogue(scale, shift, residual, relu))
     return split_batch(y, inputs, batch_axes)
 
 
@@ -160,37 +338,4 @@ def apply_conv_transpose(
     batch_axes = window.batch_axes(inputs)
     x = merge_batch(inputs, batch_axes)
     y = window.wrapped(operands.multiply(x, window.over(x)), x)
-    return split_batch(Finish(operands.bias)(y), inputs, batch_axes)
-
-
-def _array(value: ArrayLike | None) -> jax.Array | None:
-    return None if value is None else jnp.asarray(value)
-
-
-def _checked(
-    owner: str, rule: RuleLike, kernel: ArrayLike, has_window: bool
-) -> tuple[Rule, jax.Array]:
-    known, kernel = as_rule(owner, rule), jnp.asarray(kernel)
-    n, has_its_rank = known.n, kernel.ndim > 3 if has_window else kernel.ndim == 3
-    if not has_its_rank or len(kernel) != n or kernel.size == 0:
-        window = "*window, " if has_window else ""
-        raise ValueError(
-            f"{owner}: the kernel must have shape ({n}, {window}in/{n}, out/{n}); "
-            f"got {kernel.shape}."
-        )
-    return known, kernel
-
-
-def _oriented(operands: Operands, window: Window) -> Operands:
-    step = operands.n * window.groups
-    require_multiple(operands.owner, "features of the kernel", operands.features, step)
-    return _with_fitting_bias(window.oriented(operands))
-
-
-def _with_fitting_bias(operands: Operands) -> Operands:
-    if operands.bias is not None and operands.bias.shape != (operands.features,):
-        raise ValueError(
-            f"{operands.owner}: bias must have shape ({operands.features},); "
-            f"got {operands.bias.shape}."
-        )
-    return operands
+    return split_batch(Epilogue(shift=operands.bias)(y), inputs, batch_axes)

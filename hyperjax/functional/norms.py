@@ -1,4 +1,4 @@
-"""Batch norms that treat the components of a number together."""
+"""Batch norms: two that treat an element's components together, and then the ordinary real one."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,23 +9,25 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from hyperjax.checks import require_integer, require_multiple
+from hyperjax.backends.product import is_native
+from hyperjax.checks import require_integer, require_multiple, result_type
 from hyperjax.functional.components import join_components, split_components
-from hyperjax.functional.dtypes import result_type
+from hyperjax.native.convolution import Affine
 from hyperjax.ops.sharding import automatic, sharded_like
 
 Statistics = dict[str, jax.Array]
+Moments = tuple[jax.Array, jax.Array]  # A mean and a variance.
 # Rounding errors in a covariance, as a multiple of the machine's epsilon times the variance.
 _ROUNDING = 32
 
 
 class Norm(NamedTuple):
-    """How a norm measures each number's spread, and divides by it.
+    """How a norm measures each element's spread, and divides by it.
 
     Attributes:
         spread: The name of that statistic.
-        unit: ``(numbers, n, dtype) →`` the spread that changes nothing, and the first ``scale``.
-        total: ``centred (rows, n, numbers) →`` the spread, summed over the rows.
+        unit: ``(elements, n, dtype) →`` the spread that changes nothing, and the first ``scale``.
+        total: ``centred (rows, n, elements) →`` the spread, summed over the rows.
         divide: ``(centred, spread, scale, epsilon) →`` the result, before its bias.
     """
 
@@ -34,14 +36,17 @@ class Norm(NamedTuple):
     total: Callable[[jax.Array], jax.Array]
     divide: Callable[..., jax.Array]
 
-    def numbers(self, owner: str, features: int, n: int) -> int:
+    def elements(self, owner: str, features: int, n: int) -> int:
         require_integer(owner, n=n)
         require_multiple(owner, "features", features, n)
         return features // n
 
-    def fresh_statistics(self, numbers: int, n: int, dtype: DTypeLike) -> Statistics:
+    def numbers(self, owner: str, features: int, n: int) -> int:  # MOVED
+        return self.elements(owner, features, n)
+
+    def fresh_statistics(self, elements: int, n: int, dtype: DTypeLike) -> Statistics:
         wide = jnp.promote_types(dtype, jnp.float32)
-        return {"mean": jnp.zeros(n * numbers, wide), self.spread: self.unit(numbers, n, wide)}
+        return {"mean": jnp.zeros(n * elements, wide), self.spread: self.unit(elements, n, wide)}
 
     def apply(
         self,
@@ -77,7 +82,7 @@ class Norm(NamedTuple):
             rates = (1 - momentum) * (counts > 0)
             running = {
                 "mean": _moved(running["mean"], mean, jnp.tile(rates, n)),
-                self.spread: _moved(running[self.spread], spread, _per_number(rates, spread)),
+                self.spread: _moved(running[self.spread], spread, _per_element(rates, spread)),
             }
         normalise = functools.partial(self._normalise, epsilon=epsilon)
         y = sharded_like(automatic(normalise, -2)(parts, kept, mean, spread, scale, bias), x)
@@ -86,7 +91,7 @@ class Norm(NamedTuple):
     def _measure(
         self, parts: jax.Array, kept: jax.Array | None, axis_name: str | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The mean, the spread, and how many positions they cover for each number."""
+        """The mean, the spread, and how many positions they cover for each element."""
 
         def over_devices(total: jax.Array) -> jax.Array:
             return total if axis_name is None else lax.psum(total, axis_name)
@@ -98,7 +103,7 @@ class Norm(NamedTuple):
         mean = over_devices(jnp.where(kept, rows, 0).sum(0)) / jnp.maximum(counts, 1)
         # Centring first costs a second pass, but a large mean then cannot drown the spread.
         total = over_devices(self.total(jnp.where(kept, rows - mean, 0)))
-        return mean.ravel(), total / _per_number(jnp.maximum(counts, 1), total), counts
+        return mean.ravel(), total / _per_element(jnp.maximum(counts, 1), total), counts
 
     def _normalise(
         self,
@@ -138,7 +143,7 @@ def whitening_batch_norm(
     """`hyperjax.WhiteningBatchNorm`: gives the result, and the statistics for the next call.
 
     ``statistics`` holds the running ``"mean"`` and ``"cov"``; None starts afresh. ``scale`` is
-    ``(numbers, n, n)``, and ``bias`` is ``(features,)``.
+    ``(elements, n, n)``, and ``bias`` is ``(features,)``.
 
     >>> x = jax.random.normal(jax.random.key(0), (1000, 2)) @ jnp.array([[3.0, 1.0], [0.0, 1.0]])
     >>> y, statistics = jax.jit(lambda x: hj.functional.whitening_batch_norm(x, n=2))(x)
@@ -166,7 +171,7 @@ def batch_norm(
     """`hyperjax.HyperBatchNorm`: gives the result, and the statistics for the next call.
 
     ``statistics`` holds the running ``"mean"`` and ``"var"``; None starts afresh. ``scale`` is
-    ``(numbers,)``, and ``bias`` is ``(features,)``.
+    ``(elements,)``, and ``bias`` is ``(features,)``.
 
     >>> x = jnp.array([[3.0, 4.0], [-3.0, -4.0]])
     >>> jax.jit(lambda x: hj.functional.batch_norm(x, n=2, momentum=0))(x)[1]["var"].tolist()
@@ -198,7 +203,7 @@ def _require_like(
 
 
 def _kept(owner: str, mask: ArrayLike, x: jax.Array, n: int) -> jax.Array:
-    """Which numbers count, in a shape that broadcasts to ``(..., 1, numbers)``."""
+    """Which elements count, in a shape that broadcasts to ``(..., 1, elements)``."""
     kept = jnp.atleast_1d(jnp.asarray(mask, bool))
     sizes = zip(kept.shape[::-1], x.shape[::-1], strict=False)
     if kept.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
@@ -208,7 +213,7 @@ def _kept(owner: str, mask: ArrayLike, x: jax.Array, n: int) -> jax.Array:
     return split_components(kept, n, owner).all(-2, keepdims=True)
 
 
-def _per_number(values: jax.Array, spread: jax.Array) -> jax.Array:
+def _per_element(values: jax.Array, spread: jax.Array) -> jax.Array:
     return jnp.expand_dims(values, range(1, spread.ndim))
 
 
@@ -217,8 +222,8 @@ def _moved(running: jax.Array, target: jax.Array, rate: jax.Array) -> jax.Array:
     return running + (step if jnp.iscomplexobj(step) else step.astype(running.dtype))
 
 
-def _identities(numbers: int, n: int, dtype: DTypeLike) -> jax.Array:
-    return jnp.tile(jnp.eye(n, dtype=dtype), (numbers, 1, 1))
+def _identities(elements: int, n: int, dtype: DTypeLike) -> jax.Array:
+    return jnp.tile(jnp.eye(n, dtype=dtype), (elements, 1, 1))
 
 
 def _outer_products(centred: jax.Array) -> jax.Array:
@@ -235,7 +240,7 @@ def _whitened(
 
 
 def _whitener(cov: jax.Array, epsilon: float) -> jax.Array:
-    """``L⁻¹`` for each matrix of ``cov (numbers, n, n)``, by elimination on ``[cov | I]``.
+    """``L⁻¹`` for each matrix of ``cov (elements, n, n)``, by elimination on ``[cov | I]``.
 
     Equal components, as in a lifted grey image, make ``cov`` singular, and rounding can then turn
     a pivot negative. A library's Cholesky would give NaN; here no pivot falls under its true bound.
@@ -253,8 +258,8 @@ def _whitener(cov: jax.Array, epsilon: float) -> jax.Array:
     return lax.scan(eliminate, augmented, jnp.arange(n))[1].swapaxes(0, 1)
 
 
-def _ones(numbers: int, _: int, dtype: DTypeLike) -> jax.Array:
-    return jnp.ones(numbers, jnp.finfo(dtype).dtype)  # A variance is real, whatever the input is.
+def _ones(elements: int, _: int, dtype: DTypeLike) -> jax.Array:
+    return jnp.ones(elements, jnp.finfo(dtype).dtype)  # A variance is real, whatever the input is.
 
 
 def _squared_lengths(centred: jax.Array) -> jax.Array:
@@ -270,3 +275,64 @@ def _rescaled(
 
 WHITENING = Norm("cov", _identities, _outer_products, _whitened)
 ONE_VARIANCE = Norm("var", _ones, _squared_lengths, _rescaled)
+
+
+def batch_moments(
+    x: jax.Array, running: Moments, mask: jax.Array | None, momentum: float, axis_name: str | None
+) -> tuple[Moments, Moments]:
+    """Real batch norm's, of the examples where ``mask (batch,)`` is true, and the next running."""
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    _require_fitting(mask, x)
+    pixels = tuple(range(1, x.ndim - 1))
+    kept = jnp.ones(x.shape[0], bool) if mask is None else mask.astype(bool)
+    moments = jnp.stack([x.mean(pixels), jnp.square(x).mean(pixels)])
+    # A weight of zero would not keep a NaN out.
+    sums = jnp.where(kept[:, None], moments, 0).sum(1), kept.sum(dtype=moments.real.dtype)
+    if axis_name is not None:
+        sums = lax.psum(sums, axis_name)
+    mean, square = sums[0] / jnp.maximum(sums[1], 1)
+    batch = mean, jnp.maximum(square - mean**2, 0)
+    rate = (1 - momentum) * (sums[1] > 0)
+
+    def moved(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old + (rate * (new - old)).astype(old.dtype)
+
+    return batch, jax.tree.map(moved, running, batch)
+
+
+def scale_and_shift(
+    moments: Moments, scale: jax.Array, bias: jax.Array, epsilon: float
+) -> tuple[jax.Array, jax.Array]:
+    mean, var = moments
+    scale = scale * lax.rsqrt(var + epsilon)
+    return scale, bias - mean * scale
+
+
+def apply_affine(
+    x: jax.Array,
+    scale: jax.Array,
+    shift: jax.Array,
+    residual: jax.Array | None = None,
+    relu: bool = False,
+    method: str = "auto",
+) -> jax.Array:
+    """``x · scale + shift + residual`` along the last axis and then, if asked, its ReLU."""
+    operands = [x, scale, shift] if residual is None else [x, scale, shift, residual]
+    # The kernel has float32 alone, and converting to that would be a pass of its own.
+    is_float32 = all(operand.dtype == jnp.float32 for operand in operands)
+    if is_native(method, x.dtype) and is_float32 and x.size != 0:
+        return automatic(lambda *operands: Affine(relu)(*operands)[0], -1)(*operands)
+    return Affine(relu).portable(*operands)[0]
+
+
+def zero_masked(images: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """For a model's input. A masked NaN would reach every kernel's gradient, as zero times NaN."""
+    if mask is None:
+        return images
+    _require_fitting(mask, images)
+    return jnp.where(jnp.expand_dims(mask, range(1, images.ndim)), images, 0)
+
+
+def _require_fitting(mask: jax.Array | None, x: jax.Array) -> None:
+    if mask is not None and mask.shape != x.shape[:1]:
+        raise ValueError(f"mask must have the shape {x.shape[:1]}; got {mask.shape}.")

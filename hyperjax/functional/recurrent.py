@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hyperjax.backends import Weights, product
+from hyperjax.backends.xla import Unexpanded
 from hyperjax.functional.components import concatenate, split
-from hyperjax.functional.linear import apply_dense
-from hyperjax.functional.operands import Operands, PreparedDense
-from hyperjax.ops import product
+from hyperjax.functional.linear import Operands, PreparedDense, apply_dense
 from hyperjax.ops.geometry import Geometry
-from hyperjax.ops.plan import Plan
 from hyperjax.ops.sharding import sharded_like
 
 Carry = Any
@@ -110,7 +109,8 @@ class Cell:
         hidden = self.gates.output_of(carry)
         all_hidden = jax.ShapeDtypeStruct((xs.shape[0], *hidden.shape), hidden.dtype)
         for_step = self.dense_h.prepared_dense(hidden)
-        for_step = dataclasses.replace(for_step, weights=for_step.weights.for_loop())
+        weights = product.for_loop(self.dense_h.method, for_step.weights)
+        for_step = dataclasses.replace(for_step, weights=weights)
         for_all = self.dense_h.prepared_dense(all_hidden)
         carries = _carries(self.gates, unroll, for_step, for_all, carry, from_inputs)
 
@@ -124,16 +124,13 @@ class Cell:
 
 
 def _never_expanded(operands: Operands) -> Operands:
-    """Where the path is ours to choose, takes the one that does no work on the weights."""
+    """Where the backend is ours to choose, takes the one that does no work on the weights."""
     if operands.method != "auto":
         return operands
 
-    def store(own: Operands, x: jax.Array, geometry: Geometry, scale: Any) -> product.Weights:
-        if stored := operands.store and operands.store(own, x, geometry, scale):
-            return stored
-        rule = jnp.asarray(own.rule.tensor, jnp.promote_types(x.real.dtype, jnp.float32))
-        kernel = jnp.asarray(own.kernel, x.dtype)
-        return product.Weights([kernel, rule], scale, own.n, Plan(unexpanded=True))
+    def store(own: Operands, x: jax.Array, geometry: Geometry) -> Weights:
+        stored = operands.store(own, x, geometry) if operands.store else None
+        return stored or Unexpanded().prepare(*own.typed(x.dtype), geometry)
 
     return dataclasses.replace(operands, store=store)
 

@@ -1,4 +1,4 @@
-"""A layer's multiplication rule, and fresh weights to go with it."""
+"""A layer's multiplication rule, the real kernel that it makes, and fresh weights to go with it."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,9 @@ from hyperjax.algebra import QUATERNION, Algebra, families
 from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.algebra.core import adjoint
 from hyperjax.checks import require_integer, require_multiple
+from hyperjax.ops.block import block_kernel
+from hyperjax.ops.capsules import length
+from hyperjax.ops.sharding import whole_after
 
 RuleLike: TypeAlias = Algebra | str | jax.Array | np.ndarray
 _LECUN = initializers.lecun()
@@ -68,6 +71,33 @@ def as_rule(owner: str, rule: RuleLike) -> Rule:
             f"{owner}: rule must be an algebra, its name or a real array (n, n, n); got {found}."
         )
     return Rule(rule, form=initializers.uniform)
+
+
+def expanded(rule: Rule, kernel: jax.Array, groups: int = 1) -> jax.Array:
+    """The real kernel. With groups, its outputs come group by group."""
+    expand = _rotation_kernel if rule.rotates else block_kernel
+    return expand(rule.tensor, kernel, groups)
+
+
+def _rotation_kernel(rule: jax.Array | np.ndarray, kernel: jax.Array, groups: int) -> jax.Array:
+    """The real kernel of ``x → w x w* / |w|`` on imaginary parts, laid out as a block kernel is.
+
+    Real parts are left out. They would all get the positive weights ``|w|``, and their sum would
+    grow with the width at every layer.
+    """
+    _, *window, inputs, outputs = kernel.shape
+    kernel = whole_after(kernel, 0)
+    size = length(kernel, 0)
+    w = kernel / jnp.sqrt(jnp.where(size == 0, 1, size))
+    # With v the imaginary part of w, and V its product cut down to imaginary parts, the matrix
+    # of x → w x w* is V² + v vᵀ. A transposed rule gives the transposed matrix.
+    imaginary, cut = jnp.eye(4, 3, -1), rule[:, 1:, 1:]
+    squares = jnp.einsum("com,dmi->cdoi", cut, cut)
+    quadratic = squares + jnp.einsum("co,di->cdoi", imaginary, imaginary)
+    quadratic = jnp.pad(quadratic, [(0, 0), (0, 0), (1, 0), (1, 0)]).astype(w.dtype)
+    pairs = (w[:, None] * w).reshape(4, 4, *window, inputs, groups, outputs // groups)
+    blocks = jnp.einsum("cdoi,cd...agb->...iagob", quadratic, pairs, precision="highest")
+    return blocks.reshape(*window, 4 * inputs, 4 * outputs).astype(kernel.dtype)
 
 
 def vectormap_rule(mixing: ArrayLike) -> jax.Array:

@@ -1,6 +1,5 @@
 """From a convolution's arguments, which are Flax's, to where it reads its input."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -13,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from hyperjax.checks import is_below, require_integer
-from hyperjax.functional.operands import Operands
+from hyperjax.functional.rules import Rule
 from hyperjax.ops.geometry import Axis, Geometry
 from hyperjax.ops.sharding import automatic, whole_after
 
@@ -53,12 +52,15 @@ class Window:
         return inputs.ndim - self.rank - 1
 
     def stored_channels(self, inputs: int, outputs: int) -> tuple[int, int]:
-        """The last two sizes of the kernel, for so many numbers in and out."""
+        """The last two sizes of the kernel, for so many elements in and out."""
         return inputs // self.groups, outputs
 
-    def oriented(self, operands: Operands) -> Operands:
-        """``operands``, from the way that they are stored to the way that they are applied."""
-        return operands
+    def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
+        """The weights, from the way that they are stored."""
+        return rule, kernel
+
+    def oriented(self, operands: Any) -> Any:  # MOVED
+        return operands.oriented(self)
 
     def _each_axis(self, field: str, value: Sizes) -> tuple[int, ...]:
         sizes, rank = np.asarray(1 if value is None else value), self.rank
@@ -135,14 +137,13 @@ class TransposedWindow(Window):
             return outputs // self.groups, inputs
         return super().stored_channels(inputs, outputs)
 
-    def oriented(self, operands: Operands) -> Operands:
+    def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
         if not self.transpose_kernel:
-            return operands
-        *leading, outputs, inputs = operands.kernel.shape
-        kernel = jnp.flip(whole_after(operands.kernel, 0), range(1, len(leading)))
+            return rule, kernel
+        *leading, outputs, inputs = kernel.shape
+        kernel = jnp.flip(whole_after(kernel, 0), range(1, len(leading)))
         by_group = kernel.reshape(*leading, outputs, self.groups, inputs // self.groups)
-        kernel = lax.collapse(by_group.swapaxes(-3, -1), len(leading) + 1)
-        return dataclasses.replace(operands, rule=operands.rule.transposed(), kernel=kernel)
+        return rule.transposed(), lax.collapse(by_group.swapaxes(-3, -1), len(leading) + 1)
 
     def over(self, x: jax.Array) -> Geometry:
         """That of the ordinary convolution of ``x`` with the strides' holes in it."""

@@ -1,1 +1,1 @@
-"""Kernels in C++ for the CPU, and the primitive that lets JAX transform calls to them."""
+"""Kernels in C++ for the CPU, as operations that JAX can transform. Internal."""

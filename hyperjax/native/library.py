@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from hyperjax.errors import UserError
 
@@ -24,7 +25,7 @@ _LIMITS = ("none", *_INSTRUCTION_SETS)
 _INTERFACE = 1
 
 
-@functools.cache
+@functools.lru_cache(len(_INSTRUCTION_SETS))
 def _open(name: str) -> ctypes.CDLL | str:
     """The library, or why it cannot serve."""
     spec = importlib.util.find_spec(f"hyperjax.native._{name}")
@@ -56,11 +57,17 @@ def _limit() -> str:
 
 
 def in_use() -> str | None:
-    """The instruction set whose kernels are called, or None if the JAX paths must serve."""
+    """The instruction set whose kernels are called, or None if the JAX backends must serve."""
     if (limit := _limit()) == "none":
         return None
     allowed = [name for name in usable() if _LIMITS.index(name) <= _LIMITS.index(limit)]
     return allowed[-1] if allowed else None
+
+
+def serves(dtype: DTypeLike) -> bool:
+    """Whether there are kernels for this type. They compute in float32."""
+    fits_float32 = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize <= 4
+    return fits_float32 and in_use() is not None
 
 
 def why_absent() -> str:
@@ -93,7 +100,7 @@ def call(
     """Runs one of the kernels in ``bindings.cc``. Operands and results are float32."""
     name = in_use()
     if name is None:
-        raise RuntimeError(f"This function was traced for the native path, but {why_absent()}.")
+        raise RuntimeError(f"This function was traced for the native backend, but {why_absent()}.")
     arrays = varying_alike([jnp.asarray(operand, jnp.float32) for operand in operands])
     results = [jnp.zeros_like(arrays[0], shape=shape) for shape in shapes]  # Only types.
     return list(jax.ffi.ffi_call(_target(name), results)(*arrays, kernel=kernel, **attributes))

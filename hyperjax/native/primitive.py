@@ -1,14 +1,16 @@
-"""The JAX primitive behind every native kernel.
+"""The JAX primitive behind every native kernel, and the kinds of operation that it binds.
 
 An `Operation` has two implementations. Which of them runs is decided last, when a program is
-lowered, so that one traced function serves a CPU, a GPU and `jax.export`.
+lowered, so that one traced function serves a CPU, a GPU and `jax.export`. `Bilinear` and `Weighted`
+add derivatives that are operations too.
 """
 
 import abc
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +34,9 @@ class Operation(abc.ABC):
     def portable(self, *operands: jax.Array) -> Arrays:
         """The definition, in JAX."""
 
-    @abc.abstractmethod
     def native(self, *operands: jax.Array) -> Arrays:
-        """The same values, from a kernel."""
+        """The same values, from a kernel if there is one."""
+        return self.portable(*operands)
 
     @abc.abstractmethod
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
@@ -61,6 +63,163 @@ class Operation(abc.ABC):
         results = _primitive.bind(*varying_alike(operands), operation=self)
         # `checkify` looks for NaN only after JAX's own arithmetic. XLA removes this product.
         return [result * 1 for result in results]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bilinear(Operation):
+    """A product that is linear in its images and in its weights, or one of its two gradients.
+
+    ``Σ gradient · product(x, weights)`` is one scalar, linear in each of the three, and each value
+    of ``wanted`` is its derivative by one of them. So these are each other's transposes, and give
+    derivatives of every order:
+
+    - "output" from ``(x, *weights)``
+    - "input" from ``(gradient, *weights)``
+    - "weights" from ``(x, gradient)``
+
+    The shapes of the input and the output are those of one example.
+    """
+
+    wanted: str
+    input_shape: Shape
+    output_shape: Shape
+    weight_shapes: tuple[Shape, ...]
+
+    def derive(
+        self,
+        product: Callable[[jax.Array, Arrays], jax.Array],
+        operands: Arrays,
+        transposed: Callable[..., Any] = jax.linear_transpose,
+    ) -> Arrays:
+        """What is wanted, given the ``product`` in JAX."""
+        first, *rest = operands
+        if self.wanted == "output":
+            return [product(first, rest)]
+        zeros = [jnp.zeros_like(first, shape=shape) for shape in self.shapes(first.shape)]
+        if self.wanted == "input":
+            return list(transposed(lambda x: product(x, rest), *zeros)(first))
+        return list(transposed(lambda *weights: product(first, weights), *zeros)(*rest))
+
+    def giving(self, wanted: str) -> Self:
+        return dataclasses.replace(self, wanted=wanted)
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        if self.wanted == "weights":
+            return self.weight_shapes
+        image = self.output_shape if self.wanted == "output" else self.input_shape
+        return [(operands[0][0], *image)]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        weights = [False] * len(self.weight_shapes)
+        return ([True, True], weights) if self.wanted == "weights" else ([True, *weights], [True])
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        (first, *rest), (change, *changes) = operands, tangents
+        terms = [] if change is None else [self(change, *rest)]
+        if any(t is not None for t in changes):
+            pairs = zip(rest, changes, strict=True)
+            terms.append(self(first, *(jnp.zeros_like(x) if t is None else t for x, t in pairs)))
+        return self(*operands), [
+            functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)
+        ]
+
+    def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
+        first, *rest = operands
+        known = [x for x in rest if x is not None]
+        if self.wanted == "weights":
+            if first is None:
+                return [*self.giving("input")(*known, *cotangents), None]
+            return [None, *self.giving("output")(first, *cotangents)]
+        if first is None:
+            other = "input" if self.wanted == "output" else "output"
+            return [*self.giving(other)(*cotangents, *known), *[None] * len(rest)]
+        images = (first, *cotangents) if self.wanted == "output" else (*cotangents, first)
+        return [None, *self.giving("weights")(*images)]
+
+
+class Weighted(Operation):
+    """``(examples, *weights) → result``, whose kernel gives all the weights' gradients at once.
+
+    The weights are the last `weight_count` operands, which may be all of them.
+    """
+
+    weight_count: ClassVar[int]
+
+    @abc.abstractmethod
+    def native_gradients(self, operands: Arrays, gradient: jax.Array) -> Arrays:
+        """The gradients of the weights, given that of the result."""
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        return [True] + self.weight_count * [False], [True]
+
+    def tangent_from_weights(self, operands: Arrays, tangents: Tangents) -> jax.Array:
+        """The result's tangent, with the examples held still."""
+        pairs = list(zip(operands, tangents, strict=True))[-self.weight_count :]
+        changes = [jnp.zeros_like(weights) if t is None else t for weights, t in pairs]
+        return _Tangent(self)(*operands, *changes)[0]
+
+    def gradients_of_weights(self, operands: Arrays, gradient: jax.Array) -> Arrays:
+        """The transpose of `tangent_from_weights`."""
+        return _Gradients(self)(*operands, gradient)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tangent(Operation):
+    """``(examples, *weights, *their tangents) → the result's tangent``.
+
+    `jax.grad` never runs this. It transposes it into `_Gradients`.
+    """
+
+    of: Weighted
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        count = self.of.weight_count
+        still = (len(operands) - 2 * count) * [None]
+        return jvp_of(self.of.portable, operands[:-count], [*still, *operands[-count:]])[1]
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return self.of.shapes(*operands[: -self.of.weight_count])
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        takes, gives = self.of.by_example
+        return [*takes, *takes[-self.of.weight_count :]], gives
+
+    def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
+        known = [x for x in operands[: -self.of.weight_count] if x is not None]
+        return [None] * len(known) + list(self.of.gradients_of_weights(known, cotangents[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gradients(Operation):
+    """``(examples, *weights, the result's gradient) → the weights' gradients``."""
+
+    of: Weighted
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        examples, weights = operands[: self._weights.start], operands[self._weights]
+        _, backward = jax.vjp(lambda *weights: self.of.portable(*examples, *weights)[0], *weights)
+        return backward(operands[-1])
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        return self.of.native_gradients(operands[:-1], operands[-1])
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return operands[self._weights]
+
+    def dtypes(self, *operands: jnp.dtype) -> Sequence[jnp.dtype]:
+        return operands[self._weights]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        takes = [*self.of.by_example[0], True]
+        return takes, takes[self._weights]
+
+    @property
+    def _weights(self) -> slice:
+        return slice(-self.of.weight_count - 1, -1)
 
 
 def jvp_of(

@@ -1,1 +1,1 @@
-"""Pure functions on arrays: the block kernel, the fast products and routing. Internal."""
+"""The definitions, in plain JAX, that every backend must equal, and their arithmetic. Internal."""

@@ -1,5 +1,6 @@
 """The definition of the hypercomplex product: a Kronecker sum, then one real convolution."""
 
+import dataclasses
 import functools
 import numbers
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hyperjax.checks import is_below
 from hyperjax.ops import cudnn
@@ -16,6 +17,32 @@ from hyperjax.ops.sharding import automatic_grid, whole_images
 
 # Up to here the sum is written out. XLA fuses it into one pass, at twice the speed of the einsum.
 _FEW_COMPONENTS = 5
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """``y · scale + shift + residual``, and then ReLU: what a backend may fuse with its product.
+
+    ``scale`` and ``shift`` have an entry for each channel.
+    """
+
+    scale: jax.Array | None = None
+    shift: jax.Array | None = None
+    residual: jax.Array | None = None
+    relu: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def __call__(self, y: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """A product that was computed in a wider type is rounded to ``dtype`` once it is scaled."""
+        y = (y if self.scale is None else y * self.scale).astype(
+            y.dtype if dtype is None else dtype
+        )
+        if self.shift is not None:
+            # Added in the parameter's type, so that its gradient is not summed in half precision.
+            y = (y + self.shift).astype(y.dtype)
+        if self.residual is not None:
+            y = self.residual + y
+        return jax.nn.relu(y) if self.relu else y
 
 
 def block_kernel(rule: ArrayLike, kernel: jax.Array, groups: int = 1) -> jax.Array:

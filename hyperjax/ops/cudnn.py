@@ -21,8 +21,7 @@ _LEAST_CHANNELS = 32
 
 def arranged(convolve: Convolve, kernel: jax.Array, geometry: Geometry) -> Convolve | None:
     """A function of ``(x, kernel)`` with the values of ``convolve``, or None if that is as good."""
-    is_plain = all(axis.dilation == axis.input_dilation == 1 for axis in geometry.axes)
-    if not (geometry.axes and is_plain) or geometry.groups > 1 or geometry.is_symbolic:
+    if not (geometry.axes and geometry.is_plain) or geometry.is_symbolic:
         return None
     if _is_wider_than_its_output(geometry):
         return functools.partial(_by_phases, convolve, geometry=geometry)

@@ -42,6 +42,11 @@ class Geometry(NamedTuple):
         return not all(isinstance(axis.size, numbers.Integral) for axis in self.axes)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether there is neither a group nor a dilation."""
+        return self.groups == 1 and all(a.dilation == a.input_dilation == 1 for a in self.axes)
+
+    @property
     def may_be_causal(self) -> bool:
         """Whether the padding suits a layer that must not see ahead, not even by its rounding.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hyperjax as hj
-from hyperjax.ops import plan
+from hyperjax.backends import tiled
 from hyperjax.testing import assert_close, random_like
 from tests.layers.public import PUBLIC
 
@@ -85,7 +85,7 @@ def check_copies_count_once(name, axis):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
-    plan._CHUNK_ELEMENTS = 2000
+    tiled._CHUNK_ELEMENTS = 2000
     check(hj.QuaternionConv(8, (3, 3), method="factored_winograd"), (7, 6, 4))
     check(hj.QuaternionConv(8, (3, 3), strides=2), (7, 6, 4))
     check(hj.models.create("qcn", 3, width=3), (10, 11, 2))

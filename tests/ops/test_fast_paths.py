@@ -1,4 +1,4 @@
-"""Each fast path against the definition, at sizes that leave ragged tiles and chunks."""
+"""Each fast backend against the definition, at sizes that leave ragged tiles and chunks."""
 
 import chex
 import jax
@@ -8,17 +8,17 @@ import pytest
 from jax.experimental import checkify
 
 import hyperjax as hj
-from hyperjax.ops import linear_stack, plan
+from hyperjax.backends import METHODS, Problem, capsules, product, tiled
 from hyperjax.ops.geometry import Axis, Geometry
 from hyperjax.testing import assert_close, random_like
 from tests.layers.oracles import definition
 from tests.ops.comparing import assert_equals_block, operands, value_and_gradients
 
-FAST = [method for method in plan.METHODS if method not in ("auto", "tuned", "block", "native")]
+FAST = [method for method in METHODS if method not in ("auto", "tuned", "block", "native")]
 
 
 @pytest.mark.parametrize("method", FAST)
-def test_a_forced_path_equals_numpy_under_jit_vmap_jvp_grad_and_bfloat16(method):
+def test_a_forced_backend_equals_numpy_under_jit_vmap_jvp_grad_and_bfloat16(method):
     layer = hj.QuaternionConv(12, (3, 3), method=method)
     hj.testing.assert_layer(layer, operands(layer, (3, 7, 5, 8))[1], definition(layer))
 
@@ -54,12 +54,12 @@ def test_winograd_at_random_windows_strides_and_paddings(seed):
         (hj.PHMConv(64, (9, 9), strides=2, padding="VALID"), (4, 21, 20, 64)),
     ],
 )
-def test_the_chosen_path_keeps_its_accuracy_at_a_real_width(layer, shape, optimised):
+def test_the_chosen_backend_keeps_its_accuracy_at_a_real_width(layer, shape, optimised):
     assert_equals_block(layer, shape)
 
 
 def test_a_batch_that_does_not_divide_into_its_chunks(monkeypatch):
-    monkeypatch.setattr(plan, "_CHUNK_ELEMENTS", 20_000)
+    monkeypatch.setattr(tiled, "_CHUNK_ELEMENTS", 20_000)
     layer, shape = hj.QuaternionConv(4, (3, 3), method="winograd"), (7, 29, 23, 4)
     assert "stablehlo.while" in jax.jit(layer.apply).lower(*_variables(layer, shape)).as_text()
     assert_equals_block(layer, shape)
@@ -77,7 +77,7 @@ class JittedAndNot(chex.TestCase):
         assert_equals_block(layer, (1, 5, 6, 4), self.variant)
 
     @chex.variants(with_jit=True, without_jit=True)
-    def test_qcns_front(self):
+    def test_qcns_primary_capsules(self):
         layer = hj.capsules.DensePrimaryCapsules(3, features=5, window=4, method="matmul")
         assert_equals_block(layer, (3, 9, 6, 2), self.variant)
 
@@ -104,27 +104,27 @@ def test_composed_transposed_convolutions_equal_one_after_another():
         return x
 
     both = jax.jit(value_and_gradients, static_argnums=0)
-    assert_close(both(linear_stack.composed, x, layers), both(with_flax, x, layers))
+    assert_close(both(capsules.composed, x, layers), both(with_flax, x, layers))
 
 
 def problem(channels, side):
     axis = Axis(side, 3, padding=(1, 1))
-    return plan.Problem(
+    return Problem(
         32, channels, channels, Geometry((axis, axis)), hj.algebra.QUATERNION, 4, "float32"
     )
 
 
 def test_large_maps_get_winograd_and_wide_layers_the_eight_products(monkeypatch):
     monkeypatch.setenv("HYPERJAX_KERNELS", "none")
-    assert plan.choose("auto", problem(112, 32)).tiles == (4, 4)
-    assert plan.choose("auto", problem(896, 4)).factored == hj.algebra.QUATERNION
+    assert product.choose("auto", problem(112, 32)).tiles == (4, 4)
+    assert product.choose("auto", problem(896, 4)).algebra == hj.algebra.QUATERNION
 
 
 @pytest.mark.parametrize("kernels", ["", "none"])
 @pytest.mark.parametrize(
     ("method", "convolutions"), [("auto", 3), ("block", 3), ("factored_winograd", 0)]
 )
-def test_a_gpu_gets_the_block_kernel_unless_a_path_is_forced(
+def test_a_gpu_gets_the_block_kernel_unless_a_backend_is_forced(
     method, convolutions, kernels, monkeypatch
 ):
     monkeypatch.setenv("HYPERJAX_KERNELS", kernels)

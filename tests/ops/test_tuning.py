@@ -1,13 +1,14 @@
 """The tuner. Where the winner matters, its clock is replaced: no test depends on a timing."""
 
+import diskcache
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import hyperjax as hj
+from hyperjax.backends import autotuning
 from hyperjax.native import library
-from hyperjax.ops import tuning
 from hyperjax.testing import assert_close
 from tests.ops.comparing import assert_equals_block, operands
 
@@ -27,7 +28,7 @@ def races(monkeypatch):
         held.append(list(steps))
         return {method: 1 / place for place, method in enumerate(steps, 1)}
 
-    monkeypatch.setattr(tuning, "_race", race)
+    monkeypatch.setattr(autotuning, "_best_times", race)
     return held
 
 
@@ -38,9 +39,9 @@ def test_the_race_finds_the_step_that_takes_least_time(monkeypatch):
         calls.append(seconds)
         now[0] += seconds
 
-    monkeypatch.setattr(tuning.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(autotuning.time, "perf_counter", lambda: now[0])
     times = {"slow": 0.5, "quick": 0.001, "close": 0.0015}
-    found = tuning._race({name: lambda s=s: step(s) for name, s in times.items()})
+    found = autotuning._best_times({name: lambda s=s: step(s) for name, s in times.items()})
     assert found == pytest.approx(times)
     assert calls.count(0.5) == 1
 
@@ -54,17 +55,18 @@ def test_each_distinct_layer_is_timed_once_and_its_choice_is_cached(races, cache
     assert_equals_block(layer, (2, 6, 8))
     in_jax = ["block", "matmul", "winograd", "factored", "factored_winograd", "factored_conv"]
     assert races == [in_jax + ["native"] * bool(library.usable())]
-    (entry,) = cache.iterdir()
-    assert entry.read_text() == races[0][-1]
+    with diskcache.Cache(cache) as entries:
+        (key,) = entries
+    assert autotuning._CACHE.get(key).decode() == races[0][-1]
 
-    entry.write_text("factored_conv")
+    autotuning._CACHE.set(key, b"factored_conv")
     params, x = operands(layer, (2, 6, 8))
     program = jax.jit(layer.apply).lower({"params": params}, x).as_text()
     assert program.count("stablehlo.convolution") == 8
     assert len(races) == 1
 
 
-def contest(errors, dtype="float32", batch=4, precision=None):
+def benchmark(errors, dtype="float32", batch=4, precision=None):
     """Doubles its input, each method with the error that ``errors`` gives it."""
 
     def compute(method, precision, x):
@@ -72,7 +74,7 @@ def contest(errors, dtype="float32", batch=4, precision=None):
         return 2 * x * (1 if is_exact else 1 + errors[method])
 
     x = jnp.ones((batch, 3), dtype)
-    return tuning.Contest(str(errors), list(errors), compute, [x], precision)
+    return autotuning.Benchmark(str(errors), list(errors), compute, [x], precision)
 
 
 @pytest.mark.parametrize(
@@ -83,46 +85,46 @@ def contest(errors, dtype="float32", batch=4, precision=None):
         ({"block": 0, "matmul": float("nan")}, ["block"]),
     ],
 )
-def test_only_paths_about_as_exact_as_the_block_kernel_may_win(errors, admitted, races):
-    assert tuning.choose(contest(errors)) == admitted[-1]
+def test_only_backends_about_as_exact_as_the_block_kernel_may_win(errors, admitted, races):
+    assert autotuning.choose(benchmark(errors)) == admitted[-1]
     assert races == [admitted]
 
 
 def test_a_choice_serves_one_shape_type_precision_and_version(races, monkeypatch, cache):
     errors = {"block": 0, "matmul": 0}
     for options in ({}, {}, {"batch": 5}, {"dtype": "bfloat16"}, {"precision": "highest"}):
-        tuning.choose(contest(errors, **options))
+        autotuning.choose(benchmark(errors, **options))
     assert len(races) == 4
-    monkeypatch.setattr(tuning, "VERSION", "9.9")
-    tuning.choose(contest(errors))
+    monkeypatch.setattr(autotuning, "VERSION", "9.9")
+    autotuning.choose(benchmark(errors))
     for entry in cache.iterdir():
         entry.write_bytes(b"\xff damaged")
-    assert tuning.choose(contest(errors)) == "matmul"
+    assert autotuning.choose(benchmark(errors)) == "matmul"
     assert len(races) == 6
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(races, cache):
     cache.parent.write_text("a file where the folder would be")
-    assert tuning.choose(contest({"block": 0, "matmul": 0})) == "matmul"
+    assert autotuning.choose(benchmark({"block": 0, "matmul": 0})) == "matmul"
 
 
-def test_a_recorded_path_that_this_machine_lacks_gives_way_to_auto(races):
-    with tuning.decided_by(lambda layer, measure: "native"):
-        assert tuning.choose(contest({"block": 0, "matmul": 0})) == "auto"
+def test_a_recorded_backend_that_this_machine_lacks_gives_way_to_auto(races):
+    with autotuning.decided_by(lambda layer, measure: "native"):
+        assert autotuning.choose(benchmark({"block": 0, "matmul": 0})) == "auto"
     assert not races
 
 
-def test_the_front_and_the_decoder_of_qcn_plus_are_tuned(races):
+def test_the_primary_capsules_and_the_decoder_of_qcn_plus_are_tuned(races):
     model, x = (
         hj.models.create("qcn_plus", 2, width=2, method="tuned"),
         np.ones((1, 23, 23, 1), "f"),
     )
-    with tuning.decided_by(lambda layer, measure: races.append(layer) or "block"):
+    with autotuning.decided_by(lambda layer, measure: races.append(layer) or "block"):
         variables = jax.eval_shape(model.init, jax.random.key(0), x)
         jax.eval_shape(model.apply, variables, x)
     assert [layer.split()[0] for layer in races] == ["front", "decoder"]
-    front = hj.capsules.DensePrimaryCapsules(2, features=3, window=3, method="tuned")
-    assert_equals_block(front, (2, 5, 5, 1))
+    primary = hj.capsules.DensePrimaryCapsules(2, features=3, window=3, method="tuned")
+    assert_equals_block(primary, (2, 5, 5, 1))
     assert races[-1][:2] == ["block", "matmul"]
 
 
@@ -139,7 +141,7 @@ def test_an_open_batch_is_exported_without_timing(races):
 def test_a_choice_made_on_a_cpu_is_not_lowered_for_a_gpu():
     layer = hj.QuaternionConv(8, (3, 3), method="tuned")
     params, x = operands(layer, (2, 6, 6, 8))
-    with tuning.decided_by(lambda *_: "winograd"):
+    with autotuning.decided_by(lambda *_: "winograd"):
         traced = jax.jit(layer.apply).trace({"params": params}, x)
     for platform, convolutions in (("cpu", 0), ("cuda", 1)):
         program = traced.lower(lowering_platforms=(platform,)).as_text()

@@ -17,7 +17,7 @@ from jax import lax
 
 from hyperjax.algebra import Factorisation
 from hyperjax.ops.geometry import Axis
-from hyperjax.ops.winograd import MOST_POINTS, Transforms, toom_cook
+from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS, Transforms, toom_cook
 
 REAL_PRODUCT = Factorisation(np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1)))
 # Symmetric points leave more zeros in the transforms, which the kernels skip.
@@ -27,9 +27,6 @@ _LONGEST_RUN, _SHORT_RUN = 5, 3
 # Transforming a kernel costs about as much as multiplying this many tiles by it.
 _KERNEL_COST = 6
 _THIN = 8
-# In a tile of two outputs, all but the first and the last point read only pixels that both windows
-# hold. So each output is made of its own window alone.
-LOCAL_TILE = 2
 
 
 class Side(NamedTuple):

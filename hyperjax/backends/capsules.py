@@ -1,0 +1,188 @@
+"""The backends of the capsule networks' costly parts, and the choice among them.
+
+They have no weights to prepare, so each is a function. Any method but "block" takes a fast one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hyperjax.algebra import REAL
+from hyperjax.backends import autotuning
+from hyperjax.backends.base import Backend, default_device
+from hyperjax.backends.product import AUTOMATIC, Product, is_native, require_method
+from hyperjax.backends.tiled import Patches
+from hyperjax.backends.xla import Block
+from hyperjax.native import capsules as native
+from hyperjax.ops import capsules
+from hyperjax.ops.block import Epilogue
+from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.sharding import sharded_by_example
+
+KernelAndBias = tuple[jax.Array, jax.Array]
+# With fewer input capsules, the votes are too small to cost anything.
+_LEAST_NATIVE_INPUTS = 64
+
+
+def dense_primary(method: str, precision: lax.PrecisionLike, *operands: jax.Array) -> jax.Array:
+    """`capsules.dense_primary` of the images, the kernel, the bias and the dense matrix."""
+    images, kernel, _, dense = operands
+    if method == "tuned":
+        layer = f"front of {images.shape[1:]}, kernel {kernel.shape}, {dense.shape[1]} outputs"
+        has_kernels = is_native(method, images.dtype) and default_device().platform == "cpu"
+        methods = ["block", "matmul", *(["native"] if has_kernels else [])]
+        benchmark = autotuning.Benchmark(layer, methods, dense_primary, operands, precision)
+        method = autotuning.choose(benchmark._replace(needs_input_gradient=False))
+    if is_native(method, images.dtype):
+        return native.dense_primary(*operands, precision=precision)
+    return _by_method(method, precision, _row_by_row, capsules.dense_primary, *operands)
+
+
+def routed(
+    method: str,
+    precision: lax.PrecisionLike,
+    x: jax.Array,
+    transform: jax.Array,
+    iterations: int,
+    softmax_over: str,
+) -> jax.Array:
+    """`capsules.dynamic_routing` of the votes of ``x``."""
+
+    def plain(x: jax.Array, transform: jax.Array) -> jax.Array:
+        votes = capsules.cast_votes(x, transform, precision)
+        return capsules.dynamic_routing(votes, iterations, softmax_over)
+
+    has_size = all(isinstance(size, int) and size for size in x.shape)
+    is_covered = has_size and x.ndim == 3 and softmax_over == "outputs"
+    if not (is_native(method, x.dtype) and is_covered):
+        return plain(x, transform)
+    if method != "native" and x.shape[1] < _LEAST_NATIVE_INPUTS:
+        return plain(x, transform)
+    fused = functools.partial(native.dynamic_routing, iterations=iterations)
+    return lax.platform_dependent(x, transform, cpu=fused, default=plain)
+
+
+def transposed_convolutions(
+    method: str,
+    precision: lax.PrecisionLike,
+    x: jax.Array,
+    layers: Sequence[KernelAndBias],
+) -> jax.Array:
+    """``x`` through ``layers`` with nothing between them, each of stride 1 and with no padding."""
+    if method == "tuned":
+
+        def compute(method: str, precision: Any, x: jax.Array, *flat: jax.Array) -> jax.Array:
+            pairs = list(zip(flat[::2], flat[1::2], strict=True))
+            return transposed_convolutions(method, precision, x, pairs)
+
+        layer = f"decoder from {x.shape[1:]} to {layers[-1][1].size} channels"
+        operands = [x, *jax.tree.leaves(layers)]
+        method = autotuning.choose(
+            autotuning.Benchmark(layer, ["block", "matmul"], compute, operands, precision)
+        )
+    return _by_method(method, precision, composed, _one_by_one, x, layers)
+
+
+def _by_method(
+    method: str,
+    precision: lax.PrecisionLike,
+    fast: Callable[..., Any],
+    plain: Callable[..., Any],
+    *operands: Any,
+) -> jax.Array:
+    """Unless it is forced, ``fast`` is for CPUs alone."""
+    require_method(method)
+    fast, plain = (functools.partial(each, precision=precision) for each in (fast, plain))
+    if method in AUTOMATIC:
+        return lax.platform_dependent(*operands, cpu=fast, default=plain)
+    return plain(*operands) if method == "block" else fast(*operands)
+
+
+@functools.partial(jax.jit, static_argnames="precision")
+@sharded_by_example
+def _row_by_row(
+    images: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    dense: jax.Array,
+    precision: lax.PrecisionLike = None,
+) -> jax.Array:
+    """`capsules.dense_primary`, without ever holding the whole feature map.
+
+    It makes one row of the feature map at a time, with the batch as the last axis. Patches are then
+    copies of whole rows, and the backward pass needs no transposed matrix product.
+    """
+    batch, height, width, channels = images.shape
+    window, _, _, features = kernel.shape
+    rows, columns = height - window + 1, width - window + 1
+    wide = jnp.promote_types(dense.dtype, jnp.float32)
+
+    # The bias is the weight of one more tap, which reads past the end and gets a 1.
+    filters = jnp.vstack([kernel.reshape(-1, features), bias]).T.astype(wide)
+    pixels = lax.collapse(images, 1).T.astype(wide)
+    down, across, channel, column = np.indices((window, window, channels, columns))
+    taps = ((down * width + across + column) * channels + channel).ravel()
+    taps = np.concatenate([taps, np.full(columns, len(pixels))])
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_row(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        row, weights = step
+        patches = jnp.take(pixels, taps + row * width * channels, 0, mode="fill", fill_value=1)
+        patches = patches.reshape(filters.shape[1], columns * batch)
+        hidden = jax.nn.relu(jnp.matmul(filters, patches, precision=precision))
+        hidden = hidden.reshape(features * columns, batch)
+        weights = weights.swapaxes(0, 1).astype(wide).reshape(features * columns, -1)
+        return total + jnp.einsum("hb,hc->bc", hidden, weights, precision=precision), None
+
+    # Derived from the input so that, under shard_map, it varies as the sum does.
+    start = jnp.zeros_like(pixels, shape=(batch, dense.shape[-1]))
+    steps = jnp.arange(rows), dense.reshape(rows, columns, features, -1)
+    return lax.scan(add_row, start, steps)[0].astype(dense.dtype)
+
+
+def _one_by_one(
+    x: jax.Array, layers: Sequence[KernelAndBias], precision: lax.PrecisionLike = None
+) -> jax.Array:
+    """The definition: every image goes through every layer."""
+    for kernel, bias in layers:
+        x = _spread(x, kernel.astype(x.dtype), Block(), precision) + bias.astype(x.dtype)
+    return x
+
+
+@functools.partial(jax.jit, static_argnames="precision")
+@sharded_by_example
+def composed(
+    x: jax.Array, layers: Sequence[KernelAndBias], precision: lax.PrecisionLike = None
+) -> jax.Array:
+    """`_one_by_one`, where only a zero image and an impulse for each channel pass the layers.
+
+    The stack is affine and shift-invariant. So the output is the response to zero, plus ``x``
+    convolved with the impulse responses, which an FFT does cheaply.
+    """
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    responses = jnp.eye(x.shape[-1], dtype=wide)[:, None, None]
+    offset = jnp.zeros((1, *x.shape[1:]), wide)
+    for kernel, bias in layers:
+        responses = _spread(responses, kernel.astype(wide), Patches(), precision)
+        offset = _spread(offset, kernel.astype(wide), Patches(), precision) + bias
+
+    size = offset.shape[1:3]
+    signal = jnp.fft.rfft2(jnp.moveaxis(x.astype(wide), -1, 1), size)
+    filters = jnp.fft.rfft2(jnp.moveaxis(responses, -1, 1), size)
+    y = jnp.fft.irfft2(jnp.sum(signal[:, :, None] * filters, 1), size)
+    return (jnp.moveaxis(y, 1, -1) + offset).astype(x.dtype)
+
+
+def _spread(
+    x: jax.Array, kernel: jax.Array, backend: Backend, precision: lax.PrecisionLike
+) -> jax.Array:
+    """A transposed convolution with stride 1 and no padding."""
+    sizes = zip(x.shape[1:3], kernel.shape[:2], strict=True)
+    geometry = Geometry(tuple(Axis(size, k, padding=(k - 1, k - 1)) for size, k in sizes))
+    rule = jnp.asarray(REAL.rule, kernel.dtype)
+    return Product(backend, geometry, precision).multiply(x, rule, kernel[None], Epilogue())

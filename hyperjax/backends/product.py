@@ -1,0 +1,202 @@
+"""The hypercomplex product: the table of its backends, the choice of one, and its call."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from hyperjax.backends import autotuning
+from hyperjax.backends.base import Backend, Problem, Weights, default_device
+from hyperjax.backends.compiled import Native, Panels
+from hyperjax.backends.tiled import Patches, Winograd
+from hyperjax.backends.xla import Block, Unexpanded
+from hyperjax.errors import UserError
+from hyperjax.native import library
+from hyperjax.ops.block import Epilogue
+from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.sharding import automatic, on_each_share
+
+
+class _Method(NamedTuple):
+    backend: type[Backend]
+    is_factored: bool | None  # With None, the backend's cost decides.
+
+
+# The methods that force a backend. "tuned" times them all.
+_FORCED = {
+    "block": _Method(Block, False),
+    "matmul": _Method(Patches, False),
+    "winograd": _Method(Winograd, False),
+    "factored": _Method(Patches, True),
+    "factored_winograd": _Method(Winograd, True),
+    "factored_conv": _Method(Block, True),
+    "native": _Method(Native, None),
+}
+# "auto" takes the cheapest variant of the first tier where that `wins`, and otherwise `Block`.
+_TIERS: list[list[type[Backend]]] = [[Unexpanded], [Native], [Patches, Winograd]]
+
+METHODS = ("auto", "tuned", *_FORCED)
+# These leave the definition only on a CPU, where that was measured.
+AUTOMATIC = ("auto", "tuned", "native")
+_USUAL_BATCH = 32  # Stands for a symbolic one, under `jax.export`.
+
+
+def require_method(method: str) -> None:
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}; choose from {', '.join(METHODS)}.")
+    if method == "native" and not library.in_use():
+        raise UserError(f"method='native' cannot be used, because {library.why_absent()}.")
+
+
+def is_native(method: str, dtype: DTypeLike) -> bool:
+    """Whether ``method`` takes the compiled kernels for the shapes that they cover."""
+    require_method(method)
+    return method in AUTOMATIC and library.serves(dtype)
+
+
+def choose(method: str, problem: Problem) -> Backend:
+    """The backend for any method but "tuned". One that cannot serve gives way to "auto"."""
+    if method != "auto" and (backend := _forced(method, problem)):
+        return backend
+    best = (_cheapest(tier, problem) for tier in _TIERS)
+    return next((backend for backend in best if backend and backend.wins(problem)), Block())
+
+
+def _forced(method: str, problem: Problem) -> Backend | None:
+    return _cheapest([_FORCED[method].backend], problem, _FORCED[method].is_factored)
+
+
+def _cheapest(
+    kinds: Iterable[type[Backend]], problem: Problem, is_factored: bool | None = None
+) -> Backend | None:
+    algebra = problem.factorable(is_forced=bool(is_factored))
+    algebras = [None, algebra] if is_factored is None else [algebra if is_factored else None]
+    variants = (v for kind in kinds for each in algebras for v in kind.variants(problem, each))
+    return min(variants, key=lambda backend: backend.cost(problem), default=None)
+
+
+def candidates(problem: Problem) -> list[str]:
+    """A method for each distinct backend that is worth timing on the default device."""
+    found: dict[Backend | None, str] = {}
+    for method, row in _FORCED.items():
+        is_safe = problem.factorable() or not row.is_factored
+        if is_safe and (method not in AUTOMATIC or default_device().platform == "cpu"):
+            found.setdefault(_forced(method, problem), method)
+    return [method for backend, method in found.items() if backend]
+
+
+class Product(NamedTuple):
+    """A layer's product with one input, and the backend for it.
+
+    Attributes:
+        is_cpu_only: Whether other platforms take the block kernel instead.
+    """
+
+    backend: Backend
+    geometry: Geometry
+    precision: lax.PrecisionLike
+    is_cpu_only: bool = False
+
+    @classmethod
+    def of(
+        cls, method: str, problem: Problem, precision: lax.PrecisionLike, *operands: jax.Array
+    ) -> "Product":
+        """``operands`` are the input, the rule and the kernel, which "tuned" times the like of."""
+        require_method(method)
+        is_factored = method in _FORCED and _FORCED[method].is_factored
+        if is_factored and not (problem.algebra and problem.algebra.factorisation):
+            raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
+        # Tiles need a size. In the other cases nothing is gained, and `Block` compiles soonest.
+        is_plain = (
+            problem.is_initializing or 0 in operands[0].shape or jnp.iscomplexobj(operands[0])
+        )
+        if is_plain or problem.geometry.is_symbolic:
+            return cls(Block(), problem.geometry, precision)
+        if not isinstance(problem.batch, int):
+            problem = problem._replace(batch=_USUAL_BATCH)
+        is_timed_on_cpu = method == "tuned" and default_device().platform == "cpu"
+        if method == "tuned":
+            method = autotuning.choose(_benchmark(problem, precision, *operands))
+        backend, is_for_cpu = choose(method, problem), method in AUTOMATIC or is_timed_on_cpu
+        return cls(
+            backend, problem.geometry, precision, is_for_cpu and not backend.suits_any_platform
+        )
+
+    def prepare(self, rule: jax.Array, kernel: jax.Array) -> Weights:
+        """Weights for `apply`. They are made now, and so cannot wait for a program's platform."""
+        is_here = not self.is_cpu_only or default_device().platform == "cpu"
+        return _prepare(rule, kernel, self.backend if is_here else Block(), self.geometry)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def multiply(
+        self, x: jax.Array, rule: jax.Array, kernel: jax.Array, epilogue: Epilogue
+    ) -> jax.Array:
+        """`prepare` and `apply` in one."""
+
+        def by(backend: Backend) -> Any:
+            static = {"geometry": self.geometry, "precision": self.precision}
+            return functools.partial(automatic(backend.multiply, -1), **static)
+
+        def run(examples: Any, weights: Any) -> jax.Array:
+            (x, residual), (shift, rule, kernel, scale) = examples, weights
+            operands = x, rule, kernel, Epilogue(scale, shift, residual, epilogue.relu)
+            if self.is_cpu_only:
+                return lax.platform_dependent(*operands, cpu=by(self.backend), default=by(Block()))
+            return by(self.backend)(*operands)
+
+        weights = epilogue.shift, rule, kernel, epilogue.scale
+        return on_each_share(run, (x, epilogue.residual), weights)
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "geometry"))
+def _prepare(rule: jax.Array, kernel: jax.Array, backend: Backend, geometry: Geometry) -> Weights:
+    return automatic(backend.prepare, 0)(rule, kernel, geometry=geometry)
+
+
+@functools.partial(jax.jit, static_argnames=("geometry", "precision"))
+def apply(
+    x: jax.Array,
+    weights: Weights,
+    epilogue: Epilogue,
+    geometry: Geometry,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    """Multiplies ``x (batch, *size, channels)`` by prepared weights."""
+    run = automatic(weights.backend.apply, -1)
+    return run(x, weights, epilogue, geometry=geometry, precision=precision)
+
+
+def for_loop(method: str, weights: Weights) -> Weights:
+    """A dense layer's prepared weights, for a loop that multiplies a few rows by them each turn."""
+    is_ours = method in AUTOMATIC and default_device().platform == "cpu"
+    return Panels.replacing(weights) if is_ours else weights
+
+
+def _benchmark(
+    problem: Problem, precision: lax.PrecisionLike, x: jax.Array, rule: jax.Array, kernel: jax.Array
+) -> autotuning.Benchmark:
+    algebra, geometry = problem.algebra, problem.geometry
+
+    def compute(method: str, precision: Any, x: jax.Array, kernel: jax.Array, *learned: Any) -> Any:
+        tensor = jnp.asarray(algebra.rule, rule.dtype) if algebra else learned[0]
+        backend = choose(method, problem._replace(dtype=x.dtype))
+        return Product(backend, geometry, precision).multiply(x, tensor, kernel, Epilogue())
+
+    parts = [
+        algebra.name if algebra else f"learned rule of {problem.n}",
+        f"{problem.inputs} to {problem.outputs} channels",
+        *([f"{geometry.groups} groups"] if geometry.groups > 1 else []),
+        *([" × ".join(map(_describe, geometry.axes))] if geometry.axes else []),
+        *([f"mask {problem.mask_shape}"] if problem.mask_shape else []),
+    ]
+    operands = [x, kernel] if algebra else [x, kernel, rule]
+    return autotuning.Benchmark(", ".join(parts), candidates(problem), compute, operands, precision)
+
+
+def _describe(axis: Axis) -> str:
+    unusual = [f"{k} {v}" for k, v in axis._asdict().items() if v != Axis._field_defaults.get(k, v)]
+    return "[" + ", ".join([f"{axis.window} of {axis.size}", *unusual]) + "]"

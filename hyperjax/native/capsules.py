@@ -1,0 +1,131 @@
+"""QCN's primary-capsule stage, and dynamic routing, on the native kernels.
+
+The one never holds its feature map, and the other never holds its votes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hyperjax.native import library
+from hyperjax.native.layout import REAL_PRODUCT, Folding, as_arguments, describe
+from hyperjax.native.primitive import Arrays, Shape, Tangents, Weighted
+from hyperjax.ops import capsules
+from hyperjax.ops.sharding import sharded_by_example
+
+# The kernel wants the dense layer's outputs in whole cache lines.
+_LINE = 16
+
+
+@sharded_by_example
+def dense_primary(
+    images: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    dense: jax.Array,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    """The values of `capsules.dense_primary`."""
+    return _DensePrimary(precision)(images, kernel, bias, dense)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _DensePrimary(Weighted):
+    """``(images, kernel, bias, dense) → result``."""
+
+    precision: lax.PrecisionLike
+    weight_count = 3
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        images, kernel, bias, dense = operands
+        return [capsules.dense_primary(images, kernel, bias, dense, self.precision)]
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        return _call_primary(operands)
+
+    def native_gradients(self, operands: Arrays, gradient: jax.Array) -> Arrays:
+        return _call_primary(operands, gradient)
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return [(operands[0][0], operands[3][1])]
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        if tangents[0] is not None:  # Training needs no gradient of the images, so no kernel does.
+            return super().jvp(operands, tangents)
+        return self(*operands), [self.tangent_from_weights(operands, tangents)]
+
+
+def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays:
+    """The stage's result or, given that result's gradient, the gradients of its weights."""
+    images, kernel, bias, dense = (operand.astype(jnp.float32) for operand in operands)
+    axes = capsules.primary_axes(images, kernel)
+    (batch, *_, channels), outputs = images.shape, dense.shape[1]
+    folding = Folding.of(axes, channels)
+    # Every result reads all of its image, so no outlier has a window to keep to.
+    matrices, grids = as_arguments([describe(folding.folded_axes, REAL_PRODUCT, batch)])
+
+    def padded(matrix: jax.Array) -> jax.Array:
+        return jnp.pad(matrix, [(0, 0), (0, -outputs % _LINE)])
+
+    def arranged(kernel: jax.Array, bias: jax.Array, dense: jax.Array) -> Arrays:
+        by_pixel = padded(dense).reshape(axes[0].outputs, axes[1].outputs, len(bias), -1)
+        return [folding.kernel(kernel[None]), bias, by_pixel]
+
+    weights, restore = jax.vjp(arranged, kernel, bias, dense)
+    given = [*matrices, folding.input(images, 1), *weights]
+    if gradient is None:
+        (result,) = library.call("front", [(batch, weights[2].shape[-1])], given, **grids)
+        return [result[:, :outputs]]
+    shapes = [array.shape for array in weights]
+    return restore(library.call("front_gradients", shapes, [*given, padded(gradient)], **grids))
+
+
+@sharded_by_example
+def dynamic_routing(x: jax.Array, transform: jax.Array, iterations: int) -> jax.Array:
+    """Routes ``x (batch, inputs, dim)``, with couplings that sum to 1 over the outputs.
+
+    A logit is a vote times the sum of the earlier outputs, so only that sum is carried.
+    """
+    dtype = x.dtype
+    x, transform = x.astype(jnp.float32), transform.astype(jnp.float32)
+    transform = jnp.tile(transform, (x.shape[1] // len(transform), 1, 1, 1))
+
+    def iterate(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        agreed = state[0] + state[1]
+        return agreed, capsules.squash(_SumOfVotes()(x, transform, agreed)[0])
+
+    zeros = jnp.zeros_like(x, shape=(x.shape[0], transform.shape[1], transform.shape[3]))
+    return lax.fori_loop(1, iterations, iterate, iterate(0, (zeros, zeros)))[1].astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SumOfVotes(Weighted):
+    """``(capsules, transforms, the sum of the earlier outputs) → the coupled sum of the votes``."""
+
+    weight_count = 3
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        x, transform, agreed = operands
+        votes = jnp.einsum("bid,iode->bioe", x, transform)
+        couplings = jax.nn.softmax(jnp.einsum("bioe,boe->bio", votes, agreed))
+        return [jnp.einsum("bio,bioe->boe", couplings, votes)]
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        return library.call("sum_votes", [operands[2].shape], operands)
+
+    def native_gradients(self, operands: Arrays, gradient: jax.Array) -> Arrays:
+        shapes = [operand.shape for operand in operands]
+        return library.call("sum_votes_gradients", shapes, [*operands, gradient])
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return [operands[2]]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        return [True, False, True], [True]
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        return self(*operands), [self.tangent_from_weights(operands, tangents)]

@@ -1,0 +1,320 @@
+"""The hypercomplex product on the native kernels.
+
+`Convolution` turns a layer into calls of the kernels, and the operations after it give those calls
+their derivatives. The epilogue alone, and a dense layer for the steps of a loop, come last.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from hyperjax.algebra import REAL, Algebra
+from hyperjax.native import library
+from hyperjax.native.layout import REAL_PRODUCT, Folding, Layout, as_arguments, describe
+from hyperjax.native.primitive import Arrays, Bilinear, Operation, Shape, Tangents, Weighted, jvp_of
+from hyperjax.ops import block
+from hyperjax.ops.block import Epilogue
+from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.winograd import LOCAL_TILE, has_masked_tap
+
+_PANEL = 32  # `kPanel` in the kernels.
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """A product over up to two axes, whose kernel has the shape ``(n, *window, inputs, outputs)``.
+
+    With an ``algebra``, which is `REAL` or has a factorisation, its weights are the kernel alone.
+    Without one, they are the kernel and a rule. A tile has up to ``largest_tile`` outputs a side.
+    """
+
+    geometry: Geometry
+    algebra: Algebra | None
+    kernel_shape: Shape
+    precision: lax.PrecisionLike
+    largest_tile: int
+
+    def __call__(self, x: jax.Array, weights: Arrays, epilogue: Epilogue) -> jax.Array:
+        """The product and its ``epilogue``, in one pass if that has a scale or a shift."""
+        scale, shift, residual = epilogue.scale, epilogue.shift, epilogue.residual
+        has_other_type = residual is not None and residual.dtype != x.dtype
+        if (scale is None and shift is None) or has_other_type:
+            return epilogue(self.product()(x, *weights)[0])
+        ones = jnp.ones(self.shape("output", 1)[-1], x.dtype)
+        terms = [ones * (1 if scale is None else scale), ones * (0 if shift is None else shift)]
+        if residual is not None:
+            terms.append(residual)
+        return _Fused(self, epilogue.relu)(x, *weights, *terms)[0]
+
+    def product(self) -> Operation:
+        shapes = self.shape("input", 1)[1:], self.shape("output", 1)[1:], (self.kernel_shape,)
+        return (_Product if self.algebra else _ProductWithRule)("output", *shapes, self)
+
+    def shape(self, array: str, batch: int) -> Shape:
+        """That of the "input", the "output" or the "kernel"."""
+        n, *_, inputs, outputs = self.kernel_shape
+        if array == "input":
+            return (batch, *(axis.size for axis in self.geometry.axes), n * inputs)
+        if array == "output":
+            return (batch, *self.geometry.outputs, n * outputs)
+        return self.kernel_shape
+
+    def by_definition(
+        self, x: jax.Array, weights: Arrays, scale: jax.Array | None = None
+    ) -> jax.Array:
+        kernel, rule = weights[0], self.algebra.rule if self.algebra else weights[1]
+        real = kernel[0] if self.algebra == REAL else block.block_kernel(rule, kernel)
+        if scale is not None:
+            real = (real * scale).astype(real.dtype)
+        return block.real_convolution(x, real, self.geometry, self.precision)
+
+    def output(
+        self, x: jax.Array, weights: Arrays, terms: Arrays = (), relu: bool = False
+    ) -> jax.Array:
+        """``terms`` are the epilogue's: a scale, a shift and perhaps a residual."""
+        operands = [self._fold("input", x), *self._filters(weights), *map(jnp.ravel, terms)]
+        return self._call("output", x, operands, transposed=False, relu=relu)[0]
+
+    def input_gradient(self, gradient: jax.Array, weights: Arrays) -> jax.Array:
+        operands = [self._fold("output", gradient), *self._filters(weights)]
+        return self._call("input", gradient, operands, transposed=True)[0]
+
+    def weight_gradients(self, x: jax.Array, gradient: jax.Array, weights: Arrays = ()) -> Arrays:
+        """Only a rule's gradient needs the ``weights``."""
+        operands = [self._fold("input", x), self._fold("output", gradient)]
+        return self._call("kernel", x, operands + (self._fold_weights(weights) if weights else []))
+
+    @property
+    def _folding(self) -> Folding:
+        down, across = (Axis(1, 1), Axis(1, 1), *self.geometry.axes)[-2:]
+        return Folding.of((down, across), self.kernel_shape[-2])
+
+    def _fold(self, name: str, array: jax.Array) -> jax.Array:
+        """An array as the kernels take it: with two spatial axes, and a long window folded."""
+        array = jnp.expand_dims(array, range(1, 3 - len(self.geometry.axes)))
+        if name == "input":
+            return self._folding.input(array, self.kernel_shape[0])
+        return self._folding.kernel(array) if name == "kernel" else array
+
+    def _fold_weights(self, weights: Arrays) -> list[jax.Array]:
+        return [self._fold("kernel", weights[0]), *weights[1:]]
+
+    def _filters(self, weights: Arrays) -> list[ArrayLike]:
+        """Whether a tap is masked, which folding would hide, and then the folded weights."""
+        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
+        return [is_masked, *self._fold_weights(weights)]
+
+    def _layouts(self, batch: int) -> list[Layout]:
+        """The fastest and, unless it has one output a tile, those for outliers and for masks."""
+        product = (self.algebra and self.algebra.factorisation) or REAL_PRODUCT
+        up_to = functools.partial(describe, self._folding.folded_axes, product, batch)
+        fast = up_to(self.largest_tile)
+        return [fast] if max(fast.tiles) == 1 else [fast, up_to(LOCAL_TILE), up_to(1)]
+
+    def _call(self, wanted: str, images: jax.Array, operands: list[Any], **options: Any) -> Arrays:
+        def fold(array: jax.Array) -> jax.Array:
+            return self._fold(wanted, array)
+
+        result = jnp.zeros_like(images, jnp.float32, self.shape(wanted, len(images)))
+        shapes = [jax.eval_shape(fold, result).shape]
+        if wanted == "kernel" and not self.algebra:
+            shapes.append(3 * self.kernel_shape[:1])
+        layouts = self._layouts(len(images))
+        if wanted == "input":
+            layouts = [layout.transposed() for layout in layouts]
+        matrices, grids = as_arguments(layouts)
+        found, *rule_gradient = library.call(
+            "kernel_gradient" if wanted == "kernel" else "convolve",
+            shapes,
+            [*matrices, *operands],
+            has_rule=not self.algebra,
+            **grids,
+            **options,
+        )
+        return [*jax.linear_transpose(fold, result)(found), *rule_gradient]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product(Bilinear):
+    """By a fixed algebra, so the weights are the kernel alone."""
+
+    convolution: Convolution
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        return self.derive(self.convolution.by_definition, operands)
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        first, *others = operands
+        if self.wanted == "output":
+            return [self.convolution.output(first, others)]
+        if self.wanted == "input":
+            return [self.convolution.input_gradient(first, others)]
+        return self.convolution.weight_gradients(first, others[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class _ProductWithRule(_Product, Weighted):
+    """Gives the "output" or the "input" alone. It is linear in the kernel and the rule apart."""
+
+    weight_count = 2
+    by_example = Weighted.by_example
+
+    def native_gradients(self, operands: Arrays, gradient: jax.Array) -> Arrays:
+        given, *weights = operands
+        x, y = (given, gradient) if self.wanted == "output" else (gradient, given)
+        return self.convolution.weight_gradients(x, y, weights)
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        terms = [] if tangents[0] is None else list(self(tangents[0], *operands[1:]))
+        if any(tangent is not None for tangent in tangents[1:]):
+            terms.append(self.tangent_from_weights(operands, tangents))
+        return self(*operands), [sum(terms[1:], terms[0])]
+
+    def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
+        given, kernel, rule = operands
+        if given is not None:  # Linear in one of the weights, whose value then does not matter.
+            shape = self.convolution.kernel_shape
+            if kernel is None:
+                kernel = jnp.zeros_like(given, shape=shape)
+            if rule is None:
+                rule = jnp.zeros_like(given, jnp.float32, 3 * shape[:1])
+            return [None, *self.gradients_of_weights([given, kernel, rule], cotangents[0])]
+        assert kernel is not None and rule is not None
+        other = "input" if self.wanted == "output" else "output"
+        return [*self.giving(other)(cotangents[0], kernel, rule), None, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fused(Operation):
+    """``(x, *weights, scale, shift[, residual])``: the convolution with its epilogue."""
+
+    convolution: Convolution
+    relu: bool
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        x, weights, (scale, shift, *residual) = self._split(operands)
+        epilogue = Epilogue(None, shift, residual[0] if residual else None, self.relu)
+        return [epilogue(self.convolution.by_definition(x, weights, scale))]
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        return [self.convolution.output(*self._split(operands), self.relu)]
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return [self.convolution.shape("output", operands[0][0])]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        return [*self.convolution.product().by_example[0], False, False, True], [True]
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        def in_steps(*operands: jax.Array, relu: bool = False) -> Arrays:
+            x, weights, (scale, shift, *residual) = self._split(operands)
+            epilogue = Epilogue(scale, shift, residual[0] if residual else None, relu)
+            return [epilogue(self.convolution.product()(x, *weights)[0])]
+
+        if self._split(tangents)[2][0] is not None:  # The scale's needs the bare product.
+            return jvp_of(functools.partial(in_steps, relu=self.relu), operands, tangents)
+        (y,), (tangent,) = self(*operands), jvp_of(in_steps, operands, tangents)[1]
+        return [y], [jnp.where(y > 0, tangent, 0) if self.relu else tangent]
+
+    def _split(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any]]:
+        end = 2 if self.convolution.algebra else 3
+        return operands[0], operands[1:end], operands[end:]
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine(Operation):
+    """``(x, scale, shift[, residual])``: an epilogue with no product, as batch norm's in training.
+
+    XLA would fuse this as well. But it would write the result, which the backward pass keeps, to
+    fresh small pages, and their faults take longer than the arithmetic.
+    """
+
+    relu: bool
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        x, scale, shift, *residual = operands
+        epilogue = Epilogue(None, None, residual[0] if residual else None, self.relu)
+        return [epilogue((x * scale + shift).astype(x.dtype))]
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        x, *terms = operands
+        pixels = x.reshape(-1, x.shape[-1])
+        given = [pixels, *map(jnp.ravel, terms)]
+        return [library.call("finish", [pixels.shape], given, relu=self.relu)[0].reshape(x.shape)]
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return operands[:1]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        return [True, False, False, True], [True]
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        (y,) = self(*operands)
+        _, (tangent,) = jvp_of(Affine(relu=False).portable, operands, tangents)
+        return [y], [jnp.where(y > 0, tangent, 0) if self.relu else tangent]
+
+
+def in_panels(matrices: jax.Array) -> list[jax.Array]:
+    """``(products, inputs, outputs)`` as the kernel reads them, and their transposes likewise."""
+
+    def laid_out(matrices: jax.Array) -> jax.Array:
+        padded = jnp.pad(matrices, [(0, 0), (0, 0), (0, -matrices.shape[2] % _PANEL)])
+        return jnp.moveaxis(padded.reshape(*padded.shape[:2], -1, _PANEL), 2, 0)
+
+    return [laid_out(matrices), laid_out(matrices.mT)]
+
+
+@dataclasses.dataclass(frozen=True)
+class FewRows(Operation):
+    """``(x, *in_panels(matrices))``: a factorised dense layer. Its transpose reads the last."""
+
+    algebra: Algebra
+    precision: lax.PrecisionLike
+    backward: bool = False
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        x, panels, transposed = operands
+        source, target = (matrix.astype(np.float32) for matrix in self._to_products)
+        parts = x.reshape(x.shape[0], self.algebra.n, panels.shape[2])
+        spread = jnp.einsum("pc,rci->pri", source, parts, precision="highest")
+        products = jnp.einsum("pri,apiw->praw", spread, panels, precision=self.precision)
+        products = lax.collapse(products, 2)[..., : transposed.shape[2]]
+        return [lax.collapse(jnp.einsum("pc,pro->rco", target, products, precision="highest"), 1)]
+
+    def native(self, *operands: jax.Array) -> Arrays:
+        shapes = self.shapes(*(operand.shape for operand in operands))
+        return library.call("few_rows", shapes, [*self._to_products, *operands[:2]])
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return [(operands[0][0], self.algebra.n * operands[2][2])]
+
+    @property
+    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        return [True, False, False], [True]
+
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        if tangents[0] is None or tangents[1] is not None:
+            return jvp_of(self.portable, operands, tangents)
+        return self(*operands), self(tangents[0], *operands[1:])
+
+    def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
+        _, panels, transposed = operands
+        assert panels is not None and transposed is not None
+        other_way = dataclasses.replace(self, backward=not self.backward)
+        return [*other_way(cotangents[0], transposed, panels), None, None]
+
+    @property
+    def _to_products(self) -> list[np.ndarray]:
+        """From the components of the operand, and from those of the result."""
+        assert self.algebra.factorisation
+        matrices = [self.algebra.factorisation.inputs, self.algebra.factorisation.outputs.T]
+        return matrices[::-1] if self.backward else matrices
