@@ -16,7 +16,7 @@ from jax.experimental import topologies
 
 from benchmarks import hlo, programs
 from benchmarks.programs import Case
-from hyperjax.training.config_files import packaged_configs
+from hyperjax.training.config import packaged_configs
 
 _CARDS = 8
 # An H100 SXM, as a GpuTargetConfigProto of XLA.

@@ -12,10 +12,10 @@ import numpy as np
 import hyperjax as hj
 from benchmarks.cases import LAYER_LEARNING_RATE, LAYERS, Case, Workload
 from hyperjax import data
+from hyperjax.tasks import Classification
 from hyperjax.training import steps
+from hyperjax.training.config import resolve
 from hyperjax.training.optimisation import make_optimiser
-from hyperjax.training.recipe import Recipe
-from hyperjax.training.settings import resolve
 
 _CLASSES = 10
 _PEAK_SIDE = {"cpu": 2048, "gpu": 8192}
@@ -36,13 +36,14 @@ def workload(case: Case, variant: str) -> Workload:
         "schedule": {"name": "cosine", "warmup_fraction": 0},
     }
     optimiser = make_optimiser(resolve(config), total_steps=10_000)
-    recipe = Recipe(class_weights=(1.0,) * _CLASSES)
-    state = jax.jit(lambda seed: steps.initial_state(model, optimiser, recipe, shape, seed))(0)
+    options = data.Options(pad_crop=4, flip=0.5) if is_resnet else data.Options()
+    task, preprocessing = Classification(_CLASSES), data.Preprocessing(*shape)
+    learner = steps.Learner(model, optimiser, task, preprocessing, options)
+    state = jax.jit(learner.initial_state)(0)
     images = np.random.default_rng(0).integers(256, size=(case.batch, *shape), dtype=np.uint8)
 
     if case.task == "train":
-        options = data.Options(pad_crop=4, flip=0.5) if is_resnet else data.Options()
-        step = steps.make_train_step(model, optimiser, recipe, data.Preprocessing(*shape), options)
+        step = learner.jitted_step()
         rows = np.arange(case.batch, dtype=np.int32)[None]
         raw = jax.device_put((images[None], rows % _CLASSES, rows))
 

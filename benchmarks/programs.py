@@ -10,10 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from hyperjax import data
-from hyperjax.training import devices, settings, steps
+from hyperjax.training import devices, steps
+from hyperjax.training.config import resolve
 from hyperjax.training.loop import steps_per_call
-from hyperjax.training.optimisation import make_optimiser
-from hyperjax.training.recipe import Recipe
 
 # Source: the side of its images, their channels, and the classes that the configs keep.
 SOURCES = {
@@ -56,17 +55,15 @@ class Steps:
 
 def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
     """The steps as the trainer calls them on GPUs, for the first ``case.cards`` of ``cards``."""
-    config = settings.resolve(case.config, case.overrides)
-    options = data.Options(**config["data"])
+    config = resolve(case.config, case.overrides)
+    options = config.data
     side, channels, classes = SOURCES[options.source]
     size = options.image_size or (options.canvas or side,)
     shape = (size[0], size[-1], channels)
     # Where the trainer would measure these, any that the compiler cannot drop will do.
     statistics = (options.mean or (0.5,), options.std or (0.3,)) if options.normalise else ()
     preprocessing = data.Preprocessing(*shape, *statistics)
-    model = settings.create_model(config, classes)
-    optimiser = make_optimiser(config, _STEPS_IN_A_RUN)
-    recipe = Recipe.of(config, np.ones(classes, int))
+    learner = steps.Learner.of(config, preprocessing, np.ones(classes, int), _STEPS_IN_A_RUN)
 
     mesh = Mesh(np.array(cards[: case.cards]), devices.replicated().mesh.axis_names)
 
@@ -74,22 +71,24 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, like.spec))
 
     def batch(parts: int) -> steps.RawBatch:
-        examples = -(-config["batch_size"] // config["accumulate"])
+        examples = config.microbatch_size
         rows = (parts, examples + -examples % case.cards)
         numbers = placed(rows, np.int32, devices.by_example())
         return steps.RawBatch(
             placed((*rows, *shape), np.uint8, devices.by_example()), numbers, numbers
         )
 
-    state = jax.eval_shape(lambda: steps.initial_state(model, optimiser, recipe, shape, 0))
+    state = jax.eval_shape(learner.initial_state, 0)
     state = jax.tree.map(lambda x: placed(x.shape, x.dtype, devices.replicated()), state)
     seed = placed((), np.int32, devices.replicated())
-    train_step = steps.make_train_step(model, optimiser, recipe, preprocessing, options)
-    count, parts = steps_per_call(config, shape, "gpu"), config["accumulate"]
+    train_step = learner.jitted_step()
+    count, parts = steps_per_call(config, shape, "gpu"), config.accumulate
     if count > 1:
         train_step = steps.several_a_call(train_step, parts)
     training = train_step.trace(state, batch(count * parts), seed)
-    evaluation = steps.eval_step.trace(model, preprocessing, classes, state.variables, batch(1))
+    evaluation = steps.eval_step.trace(
+        learner.model, preprocessing, classes, state.variables, batch(1)
+    )
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
     return {
         "training": Steps(training, count, parameters),

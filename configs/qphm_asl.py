@@ -14,6 +14,6 @@ from hyperjax import recipes
 def get_config() -> ConfigDict:
     config = recipes.resnet_paper("qphm18", "asl_alphabet_train")
     config.model.stem = "imagenet"
-    config.data.update(exclude_classes=("B",), flip=0.3, rotation=30.0, statistics_of="asl")
+    config.data.update(exclude_classes=("B",), flip=0.3, rotation=30.0)
     config.data.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     return config

@@ -1,4 +1,4 @@
-"""timm's ResNet-18, pretrained on ImageNet, tuned on a folder of your own photographs.
+"""timm's ResNet-18, pretrained on ImageNet, fine-tuned on a folder of your own photographs.
 
     python train.py --config=configs/resnet18_finetune.py --config.data.source=FOLDER
 
@@ -18,8 +18,6 @@ def get_config() -> ConfigDict:
     config.batch_size = 32
     config.optimiser.update(name="sgd", learning_rate=0.03, momentum=0.9, weight_decay=1e-4)
     config.schedule.warmup_fraction = 0.1
-    # The hub gives these too, but a bare safetensors file does not.
-    config.data.update(image_size=224, crop_fraction=0.95, channels=3, normalise=True)
-    config.data.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    config.default_preprocessing = "imagenet"  # For a bare weights file, which records none.
     config.data.flip = 0.5
     return config

@@ -4,8 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hyperjax import algebra, capsules, functional, initializers, models, testing
-from hyperjax.functional.components import concatenate, conjugate, lift_image, norm, product, split
-from hyperjax.functional.pooling import magnitude_pool
+from hyperjax.functional.components import (
+    concatenate,
+    conjugate,
+    lift_image,
+    magnitude_pool,
+    norm,
+    product,
+    split,
+)
 from hyperjax.inference import prepare
 from hyperjax.layers.adapter import PHMAdapter
 from hyperjax.layers.attention import HyperAttention

@@ -1,8 +1,9 @@
 """Starting points for config files. Each returns a new ``ConfigDict`` that has every key."""
 
+from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
-from hyperjax.training.keys import default_config
+from hyperjax.training.config import defaults
 
 __all__ = ["base", "capsule_fast", "capsule_paper", "resnet_paper", "resnet_paper_cifar"]
 
@@ -14,7 +15,7 @@ def base(model: str = "qcn", source: str = "sample") -> ConfigDict:
     >>> recipes.base("qphm18").model.name
     'qphm18'
     """
-    config = default_config()
+    config = ConfigDict(unflatten_dict(defaults(), sep="."), type_safe=False)
     config.model.name = model
     config.data.source = source
     return config

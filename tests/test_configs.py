@@ -11,8 +11,8 @@ import pytest
 
 import hyperjax as hj
 from hyperjax.cli import main
+from hyperjax.training.config import resolve
 from hyperjax.training.optimisation import make_schedule
-from hyperjax.training.settings import resolve
 from tests.data import formats
 from tests.data.formats import examples, two_splits, write_folder, write_image
 from tests.data.isolation import isolated

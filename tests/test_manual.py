@@ -11,12 +11,8 @@ import pytest
 
 from hyperjax import cli
 from hyperjax.testing import assert_close
-from hyperjax.training import settings
-from hyperjax.training.building import named_class
-from hyperjax.training.config_files import packaged_configs
-from hyperjax.training.keys import defaults
-from hyperjax.training.optimisation import OwnOptax
-from hyperjax.training.preflight import require_trainable
+from hyperjax.training.config import defaults, packaged_configs, resolve
+from hyperjax.training.validate import require_trainable
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -60,14 +56,14 @@ def test_the_readmes_model_runs():
 
 def test_the_config_of_ones_own_resolves(tmp_path):
     (tmp_path / "own.py").write_text(*blocks("training.md", "python"))
-    assert settings.resolve(tmp_path / "own.py")["data"]["image_size"] == [64]
+    assert resolve(tmp_path / "own.py").data.image_size == (64,)
 
 
 @pytest.mark.parametrize(("index", "name"), [(0, "Net"), (1, "Focal"), (2, "Small")])
 def test_the_models_of_ones_own_are_fit_to_train(index, name, tmp_path, caplog):
     (tmp_path / "net.py").write_text(blocks("your-own.md", "python")[index])
-    config = settings.resolve({"model.name": f"{tmp_path}/net.py:{name}", "mixup": 0.2})
-    require_trainable(config, (28, 28, 1), 10, named_class(config), OwnOptax())
+    config = resolve({"model.name": f"{tmp_path}/net.py:{name}", "mixup": 0.2})
+    require_trainable(config, (28, 28, 1), 10)
     assert not caplog.messages
 
 
@@ -81,7 +77,7 @@ def test_commands_have_real_flags_configs_and_values(words, tmp_path, monkeypatc
     importlib.import_module(f"hyperjax.cli.{words[0]}").add_arguments(parser)
     arguments = cli._parse(parser, words[1:])
     if config := getattr(arguments, "config", None):
-        settings.resolve(config, arguments.overrides)
+        resolve(config, arguments.overrides)
 
 
 def test_the_keys_and_configs_in_the_manual_are_all_that_there_are():

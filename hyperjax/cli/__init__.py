@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,13 +19,14 @@ _COMMANDS = {
     "train": "Train a model, or resume its training.",
     "eval": "Score a trained model.",
     "predict": "Classify image files or folders.",
-    "export": "Write a trained model as a jax.export artefact.",
+    "export": "Write a trained model as ONNX, safetensors or a jax.export artefact.",
     "compress": "Make a smaller PHM copy of a trained model, and fine-tune it.",
     "compare": "Train a grid of configs over several seeds, and print their figures.",
     "report": "Write an HTML page about one run or several.",
     "summary": "Print a model's layers, parameters and multiply-adds.",
     "list": "Print the models, the packaged configs, and every key with its meaning.",
 }
+_KILLED_BY_SIGPIPE = 141
 _TO_SAVE_MEMORY = (
     "Free some, or use a larger machine. JAX_PLATFORMS=cpu uses the machine's and not a GPU's."
 )
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.run(_parse(parser, argv[1:]))
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as head, has all that it wants.
-        return 128 + signal.SIGPIPE
+        return _KILLED_BY_SIGPIPE
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
@@ -83,7 +83,7 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Nam
             parser.error(f"unknown argument {flag}")
         if not has_value:
             text = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
-        from hyperjax.training.keys import parse_value
+        from hyperjax.training.config import parse_value
 
         key = flag.removeprefix("--config.")
         arguments.overrides[key] = parse_value(key, text)

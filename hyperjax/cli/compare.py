@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hyperjax import data
 from hyperjax.cli import sizes
 from hyperjax.cli.tables import format_markdown, format_table
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
+from hyperjax.files import write_files, write_json
 from hyperjax.results import comparison, grid, timing
-from hyperjax.training.files import write_files, write_json
-from hyperjax.training.keys import parse_value
+from hyperjax.training.config import parse_value
 
 log = logging.getLogger("hyperjax")
 _DEFAULT_SEEDS = 3
@@ -99,9 +98,9 @@ def _time(arguments: argparse.Namespace) -> None:
     _, output = _places(arguments, "timing.json")
     sizes_of = functools.cache(functools.partial(sizes.of_data, arguments))
     subjects = []
-    for overrides, settings in grid.combinations(config, fixed, _parse_axes(arguments.vary)):
-        own = sizes_of(data.Options(**settings["data"]))
-        subject = timing.Subject(settings, *sizes.chosen(arguments, *own))
+    for overrides, variant in grid.combinations(config, fixed, _parse_axes(arguments.vary)):
+        own = sizes_of(variant.data)
+        subject = timing.Subject(variant, *sizes.chosen(arguments, *own))
         subject.check()
         subjects.append((overrides, subject))
     output.parent.mkdir(parents=True, exist_ok=True)

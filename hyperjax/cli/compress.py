@@ -3,17 +3,15 @@
 import argparse
 from typing import Any
 
-import jax
-
 from hyperjax import models
 from hyperjax.cli import runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
-from hyperjax.models import own
-from hyperjax.training import building
+from hyperjax.models import custom
+from hyperjax.training.config import resolve
 from hyperjax.training.run import train
-from hyperjax.training.settings import resolve
 from hyperjax.training.trained import TrainedModel, load
+from hyperjax.training.validate import parameter_count, variable_shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     output = user_path(arguments.output or f"{workdir}_phm{arguments.n}")
     real = load(workdir, model=arguments.model)
     # Only the user may name code to run, and a stored config could.
-    named = arguments.model if own.is_own(arguments.model) else ""
+    named = arguments.model if custom.is_custom(arguments.model) else ""
     keys = {"init_from": workdir, "teacher": "", "teacher_model": "", "freeze": ()}
     keys |= _smaller(real, arguments.n) | ({"model.name": named} if named else {})
     keys |= arguments.overrides
@@ -40,13 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
     for title, model, place in (("Original", real, workdir), ("Copy", copy, output)):
         tested = (model.result or {}).get("accuracy")
         accuracy = "" if tested is None else f", test accuracy {tested:.2%}"
-        print(f"{title}: {_size(model.variables):,} parameters{accuracy}, in {place}")
+        print(f"{title}: {parameter_count(model.variables):,} parameters{accuracy}, in {place}")
 
 
 def _smaller(real: TrainedModel, n: int) -> dict[str, Any]:
     """The keys that make the PHM copy."""
     model = real.model
-    if not building.is_ours(model):
+    if custom.is_custom(real.config["model"]["name"]):
         return {"phm": n}
     if isinstance(model, models.CapsuleNet):
         raise UserError("A capsule network has no PHM copy. Lower --config.model.width instead.")
@@ -60,14 +58,11 @@ def _smaller(real: TrainedModel, n: int) -> dict[str, Any]:
 
 
 def _require_smaller(real: TrainedModel, keys: dict[str, Any]) -> None:
-    settings = resolve(real.config, keys)
-    model = building.create_model(settings, len(real.class_names), building.named_class(settings))
-    if _size(building.require_model_fits(model, real.preprocessing.shape)) >= _size(real.variables):
+    model = resolve(real.config, keys).build_model(len(real.class_names))
+    if parameter_count(variable_shapes(model, real.preprocessing.shape)) >= parameter_count(
+        real.variables
+    ):
         raise UserError(
             "The copy would be no smaller. Only Flax's dense layers and convolutions shrink, and "
             "only where --n divides their input and output features."
         )
-
-
-def _size(variables: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))

@@ -12,6 +12,7 @@ from hyperjax.training.trained import load
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     runs.add_arguments(parser)
+    runs.accept_data_keys(parser)
     parser.add_argument("--data", metavar="SOURCE", help="by default, the run's own test split")
     parser.add_argument(
         "--include-seen",
@@ -23,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     trained = load(arguments.workdir, model=arguments.model)
-    scored = trained.evaluate(arguments.data, include_seen=arguments.include_seen)
+    scored = trained.evaluate(
+        arguments.data, include_seen=arguments.include_seen, overrides=arguments.overrides
+    )
     summary: dict[str, Any] = scored.summary() | {"step": trained.step}
     if caution := scored.caution():
         logging.getLogger("hyperjax").warning("%s", caution)

@@ -6,7 +6,7 @@ from hyperjax.cli import runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.training.trained import load
-from hyperjax.weights import formats
+from hyperjax.weights import export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.output and (arguments.real or source.is_file()):
         raise UserError("Name the file to write with --output.")
     path = user_path(arguments.output or source / "model.jaxexport")
-    kind = formats.named_by(path, arguments.real)
+    kind = export.format_of(path, arguments.real)
     if source.is_file() and path.exists() and path.samefile(source):
         raise UserError(f"{path} is the file that is being read. Give another --output.")
     load(source, model=arguments.model).export(path, real=arguments.real)

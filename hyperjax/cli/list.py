@@ -8,12 +8,11 @@ import shutil
 import textwrap
 from collections.abc import Mapping
 
-from hyperjax import data, models
+from hyperjax import models
 from hyperjax.models import catalogue
 from hyperjax.models.classifier import Classifier
 from hyperjax.results.grid import as_flag
-from hyperjax.training import keys
-from hyperjax.training.config_files import packaged_configs
+from hyperjax.training import config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,29 +26,30 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _models() -> tuple[str, dict[str, str]]:
     rows = {name: catalogue.describe(name) for name in models.names()}
-    return "Models, for --config.model.name", rows | {"net.py:Net": "Your own Flax module"}
+    return "Models, for --config.model.name", rows | {"net.py:Net": "A custom Flax module"}
 
 
 def _configs() -> tuple[str, dict[str, str]]:
     rows = {}
-    for name, path in packaged_configs().items():
+    for name, path in config.packaged_configs().items():
         docstring = ast.get_docstring(ast.parse(path.read_bytes())) or ""
         rows[name] = docstring.partition("\n\n")[0]
     return "Configs, for --config", rows
 
 
 def _keys() -> tuple[str, dict[str, str]]:
-    meanings = {name: key.meaning for name, key in keys.KEYS.items()}
-    meanings |= _attributes("data", data.Options)
-    meanings |= _attributes("model", models.ResNet, "ResNets: ")
+    meanings = _attributes("", config.Config) | _attributes("model.", config.ModelConfig)
+    for section in config.SECTIONS.values():
+        meanings |= _attributes(section.prefix, section)
+    meanings |= _attributes("model.", models.ResNet, "ResNets: ")
     for family, prefix in ((models.CapsuleNet, "Capsules: "), (models.ConvNet, "The CNN: ")):
-        for key, meaning in _attributes("model", family, prefix).items():
+        for key, meaning in _attributes("model.", family, prefix).items():
             meanings[key] = f"{meanings.get(key, '')} {meaning}"
-    meanings |= _attributes("model", Classifier)  # Every family repeats these.
+    meanings |= _attributes("model.", Classifier)  # Every family repeats these.
     meanings |= {f"model.{key}": f"ResNets: {text}" for key, text in catalogue.OPTIONS.items()}
     rows = {
         key if default is None else f"{key}={as_flag(default)}": meanings[key]
-        for key, default in keys.defaults().items()
+        for key, default in config.defaults().items()
     }
     return "Keys and their defaults, for --config.KEY=VALUE", rows
 
@@ -58,7 +58,7 @@ def _attributes(group: str, owner: type, prefix: str = "") -> dict[str, str]:
     """What a class's docstring says of each of its fields."""
     section = (inspect.getdoc(owner) or "").partition("Attributes:\n")[2].partition("\n\n")[0]
     entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", section, re.MULTILINE)
-    return {f"{group}.{name}": prefix + text.replace("`", "") for name, text in entries}
+    return {f"{group}{name}": prefix + text.replace("`", "") for name, text in entries}
 
 
 def _section(title: str, rows: Mapping[str, str]) -> str:

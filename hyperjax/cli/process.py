@@ -6,20 +6,17 @@ import io
 import logging
 import os
 import platform
-import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from hyperjax.caches import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_CACHE_FAULT = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.+?)'")
+_MOST_COMPILED_BYTES = 2**30
 
 
 def keep_freed_memory() -> None:
@@ -38,7 +35,9 @@ def keep_freed_memory() -> None:
 def cache_compilations() -> None:
     """Turns JAX's persistent compilation cache on, unless the user has given it a folder."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        # JAX drops the least recently used, but only in a folder that began with a limit.
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     folder = str(jax.config.values["jax_compilation_cache_dir"])
     if "://" not in folder and not _is_writable(Path(folder)):
@@ -50,7 +49,6 @@ def cache_compilations() -> None:
         )
     if not folder.isprintable():  # XLA keeps files of its own there, and takes only UTF-8 paths.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    repair_compilations(Path(folder))
 
 
 def _is_writable(folder: Path) -> bool:
@@ -74,31 +72,6 @@ def compile_together() -> None:
 def share_the_card() -> None:
     """Has JAX take a GPU's memory as it needs it, and not 75% at the start."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def repair_compilations(folder: Path) -> None:
-    """JAX warns of an entry that it cannot read, and compiles, but never replaces the entry."""
-    show, log = warnings.showwarning, logging.getLogger("hyperjax")
-    is_told = False
-
-    def repair(message: Warning | str, *details: Any, **named: Any) -> None:
-        nonlocal is_told
-        fault = _CACHE_FAULT.match(str(message))
-        if not fault:
-            show(message, *details, **named)
-            return
-        # The warning names only the function, so its sound entries go too.
-        with contextlib.suppress(OSError):
-            for entry in folder.iterdir():
-                if entry.name.startswith(f"{fault[2]}-"):
-                    entry.unlink()
-        if not is_told:
-            is_told, cause = True, str(message)[fault.end() :].partition("\n")[0]
-            log.warning(
-                "Compiling anew, after an error in %s the cache %s%s", fault[1], folder, cause
-            )
-
-    warnings.showwarning = repair
 
 
 def drop_unwanted_output() -> None:

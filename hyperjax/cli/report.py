@@ -3,14 +3,15 @@
 import argparse
 from pathlib import Path
 
-from hyperjax.cli.runs import MODEL_HELP
+from hyperjax.cli.runs import MODEL_HELP, accept_data_keys
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
+from hyperjax.files import write_files
 from hyperjax.results.report import Scoring, find_runs, render
-from hyperjax.training.files import write_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    accept_data_keys(parser)
     parser.add_argument(
         "--workdir",
         required=True,
@@ -39,13 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.overrides and not arguments.data:
+        raise UserError(f"{min(arguments.overrides)} describes other data. Name that with --data.")
     folders = find_runs(arguments.workdir)
     home = arguments.workdir[0] if len(arguments.workdir) == 1 else ""
     output = user_path(arguments.output or Path(home, "report.html"))
     if output.is_dir():
         raise UserError(f"--output must name a file, and {output} is a folder.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    scoring = Scoring(arguments.data, arguments.validation_only, arguments.include_seen)
+    scoring = Scoring(
+        arguments.data, arguments.validation_only, arguments.include_seen, arguments.overrides
+    )
     page = render(folders, scoring, arguments.model)
     write_files({output: page.encode(errors="backslashreplace")})  # A file's name may be any bytes.
     print(f"Wrote {output}.")

@@ -3,7 +3,9 @@
 import argparse
 from typing import Any
 
-MODEL_HELP = "for a run of your own model, that model again, as net.py:Net"
+from hyperjax.data import DESCRIBING_KEYS
+
+MODEL_HELP = "for a run of a custom model, that model again, as net.py:Net"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workdir", required=True, help="the work folder of a run, or its .safetensors export"
     )
     parser.add_argument("--model", metavar="FILE:CLASS", help=MODEL_HELP)
+
+
+def accept_data_keys(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(config=None)
+    parser.epilog = (
+        "Where the data is stored otherwise than the run's own, say how with "
+        f"--config.data.KEY=VALUE. The keys are {', '.join(DESCRIBING_KEYS)}."
+    )
 
 
 def print_whole_split(summary: dict[str, Any]) -> None:

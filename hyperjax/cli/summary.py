@@ -2,21 +2,22 @@
 
 import argparse
 import json
+from typing import Any
 
-from hyperjax import data
 from hyperjax.cli import sizes
 from hyperjax.cli.tables import format_table
 from hyperjax.errors import UserError
 from hyperjax.results.summary import Shape, layers
-from hyperjax.training.building import create_model, named_class, require_model_fits
-from hyperjax.training.model_fields import without_removed
-from hyperjax.training.settings import Settings, resolve
+from hyperjax.training.config import Config, resolve
+from hyperjax.training.validate import variable_shapes
 from hyperjax.training.workdir import WorkFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Change the model with --config.model.KEY=VALUE, as in --config.model.width=32."
-    parser.add_argument("--model", metavar="NAME", help="such as qphm18, or your own as net.py:Net")
+    parser.add_argument(
+        "--model", metavar="NAME", help="such as qphm18, or a custom one as net.py:Net"
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--config", help="a config, whose data is opened unless --image is given")
     what.add_argument("--workdir", help="the work folder of a run")
@@ -27,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.model is arguments.config is arguments.workdir is None:
         raise UserError("Give --model, --config or --workdir.")
-    settings, image, classes = _subject(arguments)
-    model = create_model(settings, classes, named_class(settings))
-    require_model_fits(model, image)
+    config, image, classes = _subject(arguments)
+    model = config.build_model(classes)
+    variable_shapes(model, image)
     rows = layers(model, image)
-    totals = {
-        "model": settings["model"]["name"],
+    totals: dict[str, Any] = {
+        "model": config.model.name,
         "image": image,
         "classes": classes,
         "parameters": sum(row.parameters for row in rows),
@@ -55,21 +56,20 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"More to reconstruct it: {_amount(totals['decoder_multiply_adds'])}")
 
 
-def _subject(arguments: argparse.Namespace) -> tuple[Settings, Shape, int]:
-    """The settings, with the image shape and the class count that go with them."""
+def _subject(arguments: argparse.Namespace) -> tuple[Config, Shape, int]:
+    """The config, with the image shape and the class count that go with them."""
     if arguments.workdir is not None:
-        run = WorkFolder(arguments.workdir).read_run()
-        kind = run.model_class(arguments.model)  # The folder's word for it is not enough.
-        settings = resolve(without_removed(run.config, kind), arguments.overrides, arguments.model)
+        run = WorkFolder(arguments.workdir).read_run().with_model(arguments.model)
+        config = resolve(run.config.to_dict(), arguments.overrides, arguments.model)
         own = run.preprocessing, len(run.class_names)
     elif arguments.config is None:
-        settings = resolve({"model.name": arguments.model}, arguments.overrides)
+        config = resolve({"model.name": arguments.model}, arguments.overrides)
         own = sizes.USUAL
     else:
-        settings = resolve(arguments.config, arguments.overrides, arguments.model)
-        own = sizes.of_data(arguments, data.Options(**settings["data"]))
+        config = resolve(arguments.config, arguments.overrides, arguments.model)
+        own = sizes.of_data(arguments, config.data)
     preprocessing, classes = sizes.chosen(arguments, *own)
-    return settings, preprocessing.shape, classes
+    return config, preprocessing.shape, classes
 
 
 def _sizes(shape: Shape) -> str:

@@ -11,11 +11,11 @@ import jax
 
 import hyperjax
 from hyperjax.errors import UserError
-from hyperjax.models.own import short_name
+from hyperjax.models.custom import short_name
 from hyperjax.results import papers, timing
 from hyperjax.results.grid import Trial, Variant, as_flag
-from hyperjax.training.export_paths import MACHINE_KEYS, MODEL_KEYS, PATH_KEYS
-from hyperjax.training.settings import Settings, resolve
+from hyperjax.training import config as configs
+from hyperjax.training.config import Config
 
 log = logging.getLogger("hyperjax")
 FORMAT_VERSION = 1
@@ -30,9 +30,7 @@ def collect(
     config: str, fixed: Mapping[str, Any], variants: Sequence[Variant], times_inference: bool
 ) -> Comparison:
     """The figures of the finished trials."""
-    overrides = {**fixed, **variants[0].overrides}  # The config need not be valid without them.
-    overrides.pop("data.source", None)
-    config_source = resolve(config, overrides)["data"]["source"]
+    config_source = configs.read(config).get("data.source", Config().data.source)
     entries = [_variant(variant, config_source) for variant in variants]
     if times_inference:
         pairs = zip(entries, variants, strict=True)
@@ -49,7 +47,7 @@ def time_untrained(
 ) -> Comparison:
     """Variants with times and no runs. ``subjects`` holds each one's overrides too."""
     timed = [
-        (_entry(overrides, subject.settings) | {"parameters": subject.parameters()}, subject)
+        (_entry(overrides, subject.config) | {"parameters": subject.parameters()}, subject)
         for overrides, subject in subjects
     ]
     _add_times(timed, times_training)
@@ -157,11 +155,11 @@ def _spread(accuracies: Sequence[float | None]) -> str:
     return f"{statistics.mean(percents):.2f} ± {statistics.stdev(percents):.2f}"
 
 
-def _entry(overrides: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+def _entry(overrides: Mapping[str, Any], config: Config) -> dict[str, Any]:
     return {
         "overrides": _portable(overrides),
-        "model": short_name(settings["model"]["name"]),
-        "epochs": settings["epochs"],
+        "model": short_name(config.model.name),
+        "epochs": config.epochs,
         "parameters": None,
         "test_examples": None,
         "paper": None,
@@ -171,7 +169,7 @@ def _entry(overrides: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 def _variant(variant: Variant, config_source: str) -> dict[str, Any]:
     finished = [(t, result) for t in variant.trials if (result := t.folder.read_result())]
-    entry = _entry(variant.overrides, variant.trials[0].settings)
+    entry = _entry(variant.overrides, variant.trials[0].config)
     entry["runs"] = [_run(trial, result) for trial, result in finished]
     if finished:
         trial, result = finished[0]
@@ -185,18 +183,18 @@ def _variant(variant: Variant, config_source: str) -> dict[str, Any]:
 def _subject(variant: Variant) -> timing.Subject:
     trial = next(trial for trial in variant.trials if trial.is_finished())
     run = trial.folder.read_run()
-    return timing.Subject(trial.settings, run.preprocessing, len(run.class_names))
+    return timing.Subject(trial.config, run.preprocessing, len(run.class_names))
 
 
 def _add_times(timed: Sequence[tuple[dict[str, Any], timing.Subject]], with_training: bool) -> None:
     """Gives each entry its subject's ``time``."""
-    for entry, (settings, preprocessing, classes) in timed:
+    for entry, (config, preprocessing, classes) in timed:
         entry["time"] = {
-            "batch_size": settings["batch_size"],
+            "batch_size": config.batch_size,
             "shape": preprocessing.shape,
             "classes": classes,
             "training_ms": None,
-            "paper_ms": papers.latency_for(settings, preprocessing.shape, classes),
+            "paper_ms": papers.latency_for(config, preprocessing.shape, classes),
         }
     works = {"inference": timing.inference_job}
     if with_training:
@@ -211,7 +209,7 @@ def _add_times(timed: Sequence[tuple[dict[str, Any], timing.Subject]], with_trai
 def _run(trial: Trial, result: dict[str, Any]) -> dict[str, Any]:
     epochs = {epoch["step"]: epoch for epoch in trial.folder.read_history()}
     return {
-        "seed": trial.settings["seed"],
+        "seed": trial.config.seed,
         "best_epoch": result["epoch"],
         "validation_accuracy": epochs.get(result["step"], {}).get("validation_accuracy"),
         "training_accuracy": epochs.get(result["step"], {}).get("train_accuracy"),
@@ -223,9 +221,10 @@ def _run(trial: Trial, result: dict[str, Any]) -> dict[str, Any]:
 
 def _portable(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Overrides with only the last name of each absolute path."""
-    kept = {key: value for key, value in overrides.items() if key not in MACHINE_KEYS}
-    for key in kept.keys() & {*PATH_KEYS, *MODEL_KEYS}:
-        prefix = "affine:" if kept[key].startswith("affine:") else ""
-        if (path := Path(kept[key].removeprefix(prefix))).is_absolute():
-            kept[key] = prefix + path.name
-    return kept
+
+    def shortened(_: str, path: str) -> str:
+        return Path(path).name if Path(path).is_absolute() else path
+
+    kept = {key: value for key, value in overrides.items() if key not in configs.MACHINE_KEYS}
+    classes = {key: shortened(key, kept[key]) for key in kept.keys() & configs.CLASS_KEYS}
+    return configs.with_paths(kept, shortened) | classes

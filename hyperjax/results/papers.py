@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 
 from hyperjax import models
-from hyperjax.models.own import is_own
-from hyperjax.training.building import create_model
-from hyperjax.training.settings import Settings
+from hyperjax.data import Options
+from hyperjax.training.config import Config
 from hyperjax.training.workdir import Run
 
 
@@ -133,11 +132,11 @@ _LATENCIES = [
 _FIRST_OF_AFFNIST = 10_000
 
 
-def latency_for(settings: Settings, shape: tuple[int, ...], classes: int) -> float | None:
+def latency_for(config: Config, shape: tuple[int, ...], classes: int) -> float | None:
     """The paper's milliseconds an image, for this network on data of these sizes."""
-    if is_own(settings["model"]["name"]):
+    if config.model.is_custom:
         return None
-    network = _network(create_model(settings, classes))
+    network = _network(config.build_model(classes))
     for families, depths, data_sets, overrides in _LATENCIES:
         if (shape, classes) in [(_DATA_SETS[d].shape, _DATA_SETS[d].classes) for d in data_sets]:
             for family, latencies in families.items():
@@ -153,10 +152,10 @@ def figure_for(run: Run, result: dict[str, Any], config_source: str) -> Figure |
     ``config_source`` is the config's ``data.source`` before overrides. A path in its place is
     taken for a copy of it if the images, classes and test split have the right sizes.
     """
-    if is_own(run.config["model"]["name"]):
+    if run.config.model.is_custom:
         return None
     classes = len(run.class_names)
-    network = _network(create_model(run.config, classes))
+    network = _network(run.build_model())
     for figure in FIGURES:
         if _is_data_set(_DATA_SETS[figure.data], run, result, config_source):
             printed = models.create(figure.model, classes, **figure.overrides)
@@ -171,27 +170,27 @@ def _network(model: nn.Module) -> nn.Module:
 
 
 def _is_data_set(known: _DataSet, run: Run, result: dict[str, Any], config_source: str) -> bool:
-    options, result = run.config["data"], result.get("whole_split", result)
-    is_named = options["source"] == "sample" or options["source"].startswith("tfds:")
+    options, result = run.config.data, result.get("whole_split", result)
+    is_named = options.source == "sample" or options.source.startswith("tfds:")
     class_sizes = {found["examples"] for found in result["classes"].values()}
     is_same_test = result["examples"] == known.test_examples
     if known.test_examples is None:
-        is_same_test = not options["test_limit"]
+        is_same_test = not options.test_limit
     elif known is _DATA_SETS["affnist"]:
         is_same_test |= _is_start_of_affnist(options, result["examples"])
     return (
-        (options["source"] if is_named else config_source) == known.source
+        (options.source if is_named else config_source) == known.source
         and (run.preprocessing.shape, len(run.class_names)) == (known.shape, known.classes)
         and is_same_test
         and known.test_is_balanced in (None, len(class_sizes) == 1)
-        and options["per_class"] == known.per_class
-        and bool(options["test_source"]) == known.has_test_source
-        and not options["test_source"].startswith("affine:")
+        and options.per_class == known.per_class
+        and bool(options.test_source) == known.has_test_source
+        and not options.test_source.startswith("affine:")
     )
 
 
-def _is_start_of_affnist(options: dict[str, Any], examples: int) -> bool:
+def _is_start_of_affnist(options: Options, examples: int) -> bool:
     """The part on which QCN's authors test. An uncut test.mat of that size holds plain digits."""
-    name = Path(options["test_source"]).name
-    is_cut = options["test_limit"] == examples and name in ("test.mat", "test_batches")
+    name = Path(options.test_source).name
+    is_cut = options.test_limit == examples and name in ("test.mat", "test_batches")
     return examples == _FIRST_OF_AFFNIST and (is_cut or name == "1.mat")

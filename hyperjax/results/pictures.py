@@ -10,8 +10,8 @@ from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 from PIL import Image
 
+from hyperjax.training.checkpoints import History
 from hyperjax.training.trained import TrainedModel
-from hyperjax.training.workdir import History
 
 NUDGES = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
 _LARGEST_SIDE = 128

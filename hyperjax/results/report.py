@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import jinja2
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -14,13 +13,13 @@ from flax.traverse_util import flatten_dict
 from hyperjax import data
 from hyperjax.data import as_picture
 from hyperjax.errors import UserError
-from hyperjax.models import CapsuleNet, own
+from hyperjax.models import CapsuleNet, custom
 from hyperjax.results import mistakes, pictures, redaction
 from hyperjax.results.grid import as_flag, run_folders
-from hyperjax.training.checkpoints import Checkpoints, best_epoch
+from hyperjax.training.checkpoints import best_epoch
 from hyperjax.training.evaluation import Evaluation
-from hyperjax.training.pictures import sheets
-from hyperjax.training.trained import TrainedModel, load
+from hyperjax.training.trained import Overrides, TrainedModel, load, sheets
+from hyperjax.training.validate import parameter_count
 from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
@@ -39,6 +38,7 @@ class Scoring:
     source: str | None = None
     validation_only: bool = False
     include_seen: bool = False
+    overrides: Overrides = None
 
 
 def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
@@ -53,9 +53,9 @@ def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
 
 
 def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str] = ()) -> str:
-    """``models`` names the user's own, for the runs that have one."""
+    """``models`` names custom ones, for the runs that have one."""
     kinds = [_model_class(folder.read_run(), models) for folder in folders]
-    configs = [flatten_dict(folder.read_run().config, sep=".") for folder in folders]
+    configs = [folder.read_run().config.flat() for folder in folders]
     keys = dict.fromkeys(key for config in configs for key in config)
     configs = [keys | config for config in configs]  # A user's model has keys of its own.
     names = redaction.run_names([folder.path.resolve() for folder in folders], configs)
@@ -91,23 +91,25 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
     )
 
 
-def _model_class(run: Run, models: Sequence[str]) -> own.ModelClass | None:
+def _model_class(run: Run, models: Sequence[str]) -> custom.ModelClass | None:
     """Of the user's ``models``, the one in the run's file if there is one, or else of its class."""
-    name = run.config["model"]["name"]
-    if not own.is_own(name):
+    name = run.config.model.name
+    if not custom.is_custom(name):
         return None
 
     def likeness(other: str) -> tuple[bool, bool]:
-        is_same_class = own.class_name(other) == own.class_name(name)
-        return is_same_class, own.short_name(other) == own.short_name(name)
+        is_same_class = custom.class_name(other) == custom.class_name(name)
+        return is_same_class, custom.short_name(other) == custom.short_name(name)
 
-    return run.model_class(max(models, key=likeness, default=None))
+    return run.with_model(max(models, key=likeness, default=None)).config.code.model
 
 
-def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring) -> dict[str, Any]:
+def _describe(
+    folder: WorkFolder, kind: custom.ModelClass | None, scoring: Scoring
+) -> dict[str, Any]:
     """All that can be said of a run, and a note of why if that is not everything."""
     run, history, result = folder.read_run(), folder.read_history(), folder.read_result()
-    sources = [scoring.source or "", *(run.config["data"][k] for k in ("source", "test_source"))]
+    sources = [scoring.source or "", run.config.data.source, run.config.data.test_source]
     facts = {
         "history": history,
         "is_finished": result is not None,
@@ -115,14 +117,14 @@ def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring)
         "test_accuracy": result["accuracy"] if result and not scoring.validation_only else None,
         "speed": np.median([e["images_per_second"] for e in history]) if history else None,
     }
-    if not Checkpoints(folder.checkpoints).steps():
+    if not folder.checkpoints.steps():
         lack = "'s checkpoints are gone" if folder.has_progress() else " has no checkpoint yet"
         return facts | {"note": f"This run{lack}."}
     trained = load(folder.path, model=kind)
     params = trained.variables["params"]
     facts |= {
         "epoch": 1 + sum(epoch["step"] < trained.step for epoch in history),
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
+        "parameters": parameter_count(trained.variables),
         "rules": {
             "/".join(place): np.asarray(array, np.float32)
             for (*place, name), array in flatten_dict(params).items()
@@ -131,7 +133,9 @@ def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring)
     }
     log.info("Scoring %s.", folder.path)
     if scoring.source is not None:
-        scored = trained.evaluate(scoring.source, include_seen=scoring.include_seen)
+        scored = trained.evaluate(
+            scoring.source, include_seen=scoring.include_seen, overrides=scoring.overrides
+        )
     else:
         try:
             if result is not None and not scoring.validation_only:
@@ -143,7 +147,7 @@ def _describe(folder: WorkFolder, kind: own.ModelClass | None, scoring: Scoring)
         except UserError as error:  # The curves are worth having without the data.
             log.warning("%s is shown without pictures. %s", folder.path, error)
             # The error stays off the page, since it may name any file.
-            source = redaction.description(run.config["data"]["source"], sources)
+            source = redaction.description(run.config.data.source, sources)
             return facts | {"note": f"No held-out images of {source} could be scored."}
     facts |= _mistakes(scored, trained.preprocessing, sources)
     drawn = sheets(trained, scored.split)

@@ -14,11 +14,8 @@ import numpy as np
 from hyperjax import data, inference
 from hyperjax.models import classifier
 from hyperjax.training import steps
-from hyperjax.training.building import create_model, named_class, require_model_fits
-from hyperjax.training.optimisation import OwnOptax, make_optimiser
-from hyperjax.training.preflight import require_trainable
-from hyperjax.training.recipe import Recipe
-from hyperjax.training.settings import Settings
+from hyperjax.training.config import Config
+from hyperjax.training.validate import parameter_count, require_trainable, variable_shapes
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 5, 1.0
 # Quick calls are queued for this long, as in training, so that the wait for one does not count.
@@ -27,22 +24,20 @@ _STEPS_IN_A_RUN = 10_000  # It sets only constants of the schedule.
 
 
 class Subject(NamedTuple):
-    """A model by its settings, with the sizes of its data."""
+    """A model by its config, with the sizes of its data."""
 
-    settings: Settings
+    config: Config
     preprocessing: data.Preprocessing
     classes: int
 
     def model(self) -> nn.Module:
-        return create_model(self.settings, self.classes, named_class(self.settings))
+        return self.config.build_model(self.classes)
 
     def check(self) -> None:
-        kind = named_class(self.settings)
-        require_trainable(self.settings, self.preprocessing.shape, self.classes, kind, OwnOptax())
+        require_trainable(self.config, self.preprocessing.shape, self.classes)
 
     def parameters(self) -> int:
-        shapes = require_model_fits(self.model(), self.preprocessing.shape)
-        return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
+        return parameter_count(variable_shapes(self.model(), self.preprocessing.shape))
 
 
 class Job(NamedTuple):
@@ -54,7 +49,11 @@ class Job(NamedTuple):
 
 def inference_job(subject: Subject) -> Job:
     """Scores from prepared weights, in batches of the config's size."""
-    model, preprocessing, count = subject.model(), subject.preprocessing, _part_size(subject)
+    model, preprocessing, count = (
+        subject.model(),
+        subject.preprocessing,
+        subject.config.microbatch_size,
+    )
     initialise = functools.partial(classifier.initial_variables, model, shape=preprocessing.shape)
     variables = jax.jit(initialise)(jax.random.key(0))
     inputs = preprocessing.normalise(preprocessing.as_values(_examples(subject, count)))
@@ -66,15 +65,11 @@ def inference_job(subject: Subject) -> Job:
 
 def training_job(subject: Subject) -> Job:
     """The trainer's own step: augmentation, the loss, its gradient and the update."""
-    settings, preprocessing, classes = subject
-    model, recipe = subject.model(), Recipe.of(settings, np.ones(classes, int))
-    optimiser = make_optimiser(settings, _STEPS_IN_A_RUN)
-    options = data.Options(**settings["data"])
-    step = steps.make_train_step(model, optimiser, recipe, preprocessing, options)
-    seed = jax.device_put(np.int32(0))
-    start = functools.partial(steps.initial_state, model, optimiser, recipe, preprocessing.shape)
-    state = jax.jit(start)(seed)
-    parts = settings["accumulate"], _part_size(subject)
+    config, preprocessing, classes = subject
+    learner = steps.Learner.of(config, preprocessing, np.ones(classes, int), _STEPS_IN_A_RUN)
+    step, seed = learner.jitted_step(), jax.device_put(np.int32(0))
+    state = jax.jit(learner.initial_state)(seed)
+    parts = config.accumulate, config.microbatch_size
     rows = np.arange(math.prod(parts), dtype=np.int32).reshape(parts)
     raw = steps.RawBatch(*jax.device_put((_examples(subject, *parts), rows % classes, rows)))
 
@@ -108,10 +103,6 @@ def _seconds(job: Job, calls: int) -> float:
         result = job.call()
     jax.block_until_ready(result)
     return time.perf_counter() - start
-
-
-def _part_size(subject: Subject) -> int:
-    return math.ceil(subject.settings["batch_size"] / subject.settings["accumulate"])
 
 
 def _examples(subject: Subject, *counts: int) -> np.ndarray:

@@ -1,4 +1,6 @@
 """Training, evaluation and work folders. The public ways in are `hyperjax.train` and `load`.
 
-Nothing is imported here, so that `steps` runs where only JAX, Flax and Optax are installed.
+Start reading at `run`. Each module imports only those before it here: config, optimisation, steps,
+devices, checkpoints, evaluation, migration, workdir, leakage, validate, probes, trained, transfer,
+loop, run.
 """

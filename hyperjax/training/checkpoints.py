@@ -3,31 +3,43 @@
 import contextlib
 import json
 import logging
+import re
 import shutil
-from collections.abc import Callable, Iterable
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax.errors import UserError
-from hyperjax.training import arrays as stored_arrays
+from hyperjax.files import write_json
 from hyperjax.training import devices
-from hyperjax.training.arrays import DamageError, is_damage
-from hyperjax.training.files import write_json
 from hyperjax.training.steps import State, variables_to_use
 from hyperjax.weights.patterns import named_leaves
 
 log = logging.getLogger("hyperjax")
 History = list[dict[str, Any]]
+# How a missing, short or garbled file shows. TensorStore raises a ValueError with a status.
+_DAMAGE_TYPES = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError)
+_DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE")
+_EMPTY = "empty.json"
+_PLAIN_PATH = re.compile(r"(/[\w+=,-]+(\.[a-zA-Z0-9][\w+=,-]*)*)+", re.ASCII)
+
+
+class DamageError(Exception):
+    """What is stored is not what was written."""
 
 
 class Checkpoint(NamedTuple):
     """A `State` as nested dicts of NumPy arrays, and the metrics of the epochs before it.
 
-    ``probe`` is what a user's own model computes with these variables.
+    ``probe`` is what a custom model computes with these variables.
     """
 
     step: int
@@ -39,7 +51,7 @@ class Checkpoint(NamedTuple):
     def of(cls, state: State, history: History) -> "Checkpoint":
         on_host = jax.device_get(_with_key_data(state))
         # Copies, since a view would keep the next step from reusing the device's memory.
-        arrays = {place: np.array(leaf) for place, leaf in named_leaves(on_host).items()}
+        arrays = {path: np.array(leaf) for path, leaf in named_leaves(on_host).items()}
         return cls(int(state.step), unflatten_dict(arrays), list(history))
 
     def state(self, like: State) -> State:
@@ -47,7 +59,7 @@ class Checkpoint(NamedTuple):
         shapes = jax.eval_shape(_with_key_data, like)
         require_same_shapes(self.arrays, shapes)
         stored = flatten_dict(self.arrays)
-        leaves = devices.replicate([stored[place] for place in named_leaves(shapes)])
+        leaves = devices.replicate([stored[path] for path in named_leaves(shapes)])
 
         def typed(wanted: Any, leaf: jax.Array) -> jax.Array:
             return jax.random.wrap_key_data(leaf, dtype=wanted.dtype) if _is_key(wanted) else leaf
@@ -55,7 +67,7 @@ class Checkpoint(NamedTuple):
         return jax.tree.map(typed, like, jax.tree.unflatten(jax.tree.structure(like), leaves))
 
     def variables(self) -> dict[str, Any]:
-        """Those to score and ship."""
+        """Those to score and export."""
         optimiser, average = (self.arrays.get(name, {}) for name in ("optimiser", "average"))
         return variables_to_use(self.arrays["variables"], optimiser, average)
 
@@ -70,11 +82,11 @@ class Checkpoint(NamedTuple):
 def require_same_shapes(stored: Any, wanted: Any) -> None:
     """A user's model or optimiser may have been edited since the checkpoint."""
     then, now = ({p: x.shape for p, x in named_leaves(tree).items()} for tree in (stored, wanted))
-    for place in sorted(then.keys() | now.keys()):
-        if then.get(place) != now.get(place):
+    for path in sorted(then.keys() | now.keys()):
+        if then.get(path) != now.get(path):
             raise UserError(
-                f"{'/'.join(place)} is {then.get(place, 'absent')} in the checkpoint, and now "
-                f"{now.get(place, 'absent')}. Use the model and optimiser that the run began with."
+                f"{'/'.join(path)} is {then.get(path, 'absent')} in the checkpoint, and now "
+                f"{now.get(path, 'absent')}. Use the model and optimiser that the run began with."
             )
 
 
@@ -130,7 +142,7 @@ class Checkpoints:
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
-            checksum = stored_arrays.save(partial / "state", checkpoint.arrays)
+            checksum = _save_arrays(partial / "state", checkpoint.arrays)
             progress = {"checksum": checksum, "history": checkpoint.history}
             write_json(partial / "progress.json", progress | {"probe": checkpoint.probe})
             _read(partial)
@@ -160,19 +172,18 @@ class Checkpoints:
         others = [step for step in reversed(self.steps()) if step != best]
         return self._first_whole(others if best is None else [best, *others])
 
-    def agreed(self, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+    def agreed(self, choose: Callable[[], Checkpoint]) -> Checkpoint:
         """The leader's choice, in every process. If one cannot read it, they all stop."""
         with devices.all_or_none():
             chosen = choose() if devices.is_leader() else None
         (step,) = devices.largest(chosen.step if chosen else -1)
         with devices.all_or_none():
-            if step >= 0 and not devices.is_leader():
-                chosen = self._whole(step)
-                if chosen is None:
-                    raise UserError(
-                        f"This process cannot read {self.folder / str(step)}, which process 0 can. "
-                        "Give them all a --workdir that they share."
-                    )
+            chosen = chosen or self._whole(step)
+            if chosen is None:
+                raise UserError(
+                    f"This process cannot read {self.folder / str(step)}, which process 0 can. "
+                    "Give them all a --workdir that they share."
+                )
         return chosen
 
     def history(self) -> History:
@@ -214,7 +225,7 @@ class Checkpoints:
         except MemoryError:
             raise
         except Exception as error:
-            if not is_damage(error):
+            if not _is_damage(error):
                 raise UserError(
                     f"Cannot read the checkpoint {path}: {_cause(error)}\nNothing was changed. "
                     "Mend that and try again or, to use an earlier one, move this one away."
@@ -230,7 +241,7 @@ def is_epoch(value: Any) -> bool:
 
 def _read(path: Path) -> tuple[dict[str, Any], History, dict[str, Any] | None]:
     progress = _progress(path)
-    arrays = stored_arrays.restore(path / "state", progress["checksum"])
+    arrays = _restore_arrays(path / "state", progress["checksum"])
     return arrays, progress["history"], progress.get("probe")
 
 
@@ -248,3 +259,80 @@ def _cause(error: BaseException) -> str:
         if words in text:
             return f"{words}."
     return text.partition("\n")[0][:160] or type(error).__name__
+
+
+def _is_damage(error: Exception) -> bool:
+    """Whether the files are at fault, and not permissions, memory, the network or a library."""
+    if isinstance(error, (DamageError, *_DAMAGE_TYPES)):
+        return True
+    return isinstance(error, ValueError) and str(error).startswith(_DAMAGE_STATUSES)
+
+
+def _save_arrays(folder: Path, arrays: dict[str, Any]) -> int:
+    """Writes a new folder, and returns the checksum that `_restore_arrays` needs."""
+    flat = flatten_dict(arrays)
+    # Orbax refuses an array of size zero.
+    empty = [(path, x.shape, x.dtype.name) for path, x in flat.items() if not x.size]
+    filled = unflatten_dict({path: x for path, x in flat.items() if x.size})
+    with _plain_name(folder.parent) as parent:
+        _checkpointer().save(parent / folder.name, filled)
+    if empty:
+        write_json(folder / _EMPTY, empty)
+    return checksum_of(arrays)
+
+
+def _restore_arrays(folder: Path, checksum: int) -> dict[str, Any]:
+    with _plain_name(folder.parent) as parent:
+        _require_readable(parent / folder.name)
+        arrays = _checkpointer().restore(parent / folder.name)
+    if (folder / _EMPTY).exists():
+        listed = json.loads((folder / _EMPTY).read_bytes())
+        empty = {tuple(path): np.zeros(shape, dtype) for path, shape, dtype in listed}
+        arrays = unflatten_dict(flatten_dict(arrays) | empty)
+    if checksum_of(arrays) != checksum:
+        raise DamageError("its checksum differs")
+    return arrays
+
+
+def _require_readable(path: Path) -> None:
+    """When one of Orbax's parallel reads fails, each of the others prints a traceback."""
+    files = {"driver": "file", "path": f"{path}/"}
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
+    keys = store.list().result()
+    if not keys:
+        raise DamageError("its arrays are missing")
+    for key in keys:
+        store.read(key).result()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One for this process alone, which holds the whole state.
+
+    Orbax's v1 `save` always waits for every process, and would deadlock with the training step.
+    """
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, use_ocdbt=True, use_compression=False
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def checksum_of(arrays: dict[str, Any]) -> int:
+    checksum = 0
+    for _, array in sorted(flatten_dict(arrays).items()):
+        checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
+    return checksum
+
+
+@contextlib.contextmanager
+def _plain_name(folder: Path) -> Iterator[Path]:
+    """``folder`` under a name that Orbax cannot take for a pattern or a URL: perhaps a link."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    home = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(dir=home if _PLAIN_PATH.fullmatch(home) else "/tmp") as links:
+        link = Path(links, "folder")
+        link.symlink_to(folder.absolute(), target_is_directory=True)
+        yield link

@@ -1,8 +1,9 @@
-"""Where arrays live: the state on every device, and a batch split among them."""
+"""Where arrays live: the state on every device, and each batch split among them."""
 
 import contextlib
 import functools
 import logging
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +14,18 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hyperjax.data import Split
 from hyperjax.errors import UserError
+from hyperjax.training.steps import RawBatch
 
 log = logging.getLogger("hyperjax")
 # NVIDIA's driver: on the machine, as a container that was given no GPU sees it, and under WSL.
 _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so")
+# Before any step has run, a split may take this share of each device's memory.
+_SHARE_UNSEEN = 1 / 8
+# Afterwards it may take this share of what the steps left free. The rest allows for fragmentation.
+_SHARE_OF_SPARE = 2 / 3
+_ASSUMED_MEMORY = 2**32
 
 
 def warn_of_unused_gpu() -> None:
@@ -33,7 +41,7 @@ def warn_of_unused_gpu() -> None:
         )
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _mesh() -> Mesh:
     # In the order of their processes, so that each process feeds one run of columns.
     return Mesh(sorted(jax.devices(), key=lambda device: device.process_index), ("examples",))
@@ -44,7 +52,7 @@ def replicated() -> NamedSharding:
 
 
 def by_example() -> NamedSharding:
-    """The sharding of arrays ``(parts, examples, ...)``."""
+    """The sharding of arrays ``(microbatches, examples, ...)``."""
     return NamedSharding(_mesh(), PartitionSpec(None, "examples"))
 
 
@@ -55,7 +63,7 @@ def replicate(tree: Any) -> Any:
     )
 
 
-def own_columns(width: int) -> np.ndarray:
+def _local_columns(width: int) -> np.ndarray:
     """Which of a batch's ``width`` examples this process feeds."""
     mine = [device.process_index == jax.process_index() for device in _mesh().devices]
     return np.repeat(mine, width // jax.device_count())
@@ -93,3 +101,64 @@ def is_leader() -> bool:
 
 def wait_for_leader() -> None:
     largest(0)
+
+
+def batch_rows(order: np.ndarray, batch_size: int, accumulate: int = 1) -> np.ndarray:
+    """Cuts ``order`` into ``(steps, accumulate, examples)``, padded with -1 to suit the devices.
+
+    Which examples share a microbatch does not depend on the number of devices.
+    """
+
+    def fill(rows: np.ndarray, multiple: int) -> np.ndarray:
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % multiple)]
+        return np.pad(rows, padding, constant_values=-1)
+
+    batch_size = min(batch_size, len(order))
+    batches = fill(order.astype(np.int32), batch_size).reshape(-1, batch_size)
+    return fill(fill(batches, accumulate).reshape(len(batches), accumulate, -1), jax.device_count())
+
+
+class Feeder:
+    """Keeps a split on the devices where it fits, and otherwise sends it a batch at a time."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self._resident: tuple[jax.Array, jax.Array] | None = None
+        self._has_fed = False
+
+    def batches(self, rows: np.ndarray, seed: int | None = None) -> Iterator[RawBatch]:
+        """A batch for each step of `batch_rows`. ``seed`` is that of `Split.batches`."""
+        self._settle()
+        place = functools.partial(jax.make_array_from_process_local_data, by_example())
+        if self._resident is not None:
+            for step in rows:
+                yield _take(*self._resident, place(step))
+            return
+        rows = rows[..., _local_columns(rows.shape[-1])]
+        real = rows % len(self.split)  # A negative row counts from the end, as on the devices.
+        flat = real.reshape(len(rows), math.prod(rows.shape[1:]))
+        for step, chosen, images in zip(rows, real, self.split.batches(flat, seed), strict=True):
+            images = images.reshape(*step.shape, *images.shape[1:])
+            yield RawBatch(place(images), place(self.split.labels[chosen]), place(step))
+
+    def _settle(self) -> None:
+        images = self.split.images
+        if images is None or self._resident is not None or jax.process_count() > 1:
+            return
+        if images.nbytes <= min(map(self._room, jax.local_devices())):
+            self._resident = replicate((images, self.split.labels))
+        self._has_fed = True
+
+    def _room(self, device: jax.Device) -> float:
+        """The first pass over a split shows how much memory its steps need."""
+        memory = device.memory_stats() or {}
+        limit = memory.get("bytes_limit", _ASSUMED_MEMORY)
+        if self._has_fed and "peak_bytes_in_use" in memory:
+            return _SHARE_OF_SPARE * (limit - memory["peak_bytes_in_use"])
+        return _SHARE_UNSEEN * limit
+
+
+@jax.jit
+def _take(images: jax.Array, labels: jax.Array, rows: jax.Array) -> RawBatch:
+    raw = RawBatch(images[rows], labels[rows], rows)
+    return jax.lax.with_sharding_constraint(raw, by_example())

@@ -1,4 +1,4 @@
-"""Scores every example of a split once."""
+"""Runs a model on a split: every example's scores and their figures, and the model's pictures."""
 
 import collections
 import dataclasses
@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
-from hyperjax.data import Preprocessing, Split
+from hyperjax.data import Preprocessing, Split, as_picture
+from hyperjax.models import classifier
 from hyperjax.training import devices
-from hyperjax.training.feeding import Feeder, batch_rows
-from hyperjax.training.steps import eval_step
+from hyperjax.training.steps import RawBatch, eval_step, scored_batch
 
 _BATCHES_AHEAD = 2
+_ROWS, _PAIRS_IN_A_ROW, _LEAST_SIDE = 5, 4, 80  # Of a sheet of pictures.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,11 +130,11 @@ def evaluate(
     variables: Any,
     preprocessing: Preprocessing,
     class_names: Sequence[str],
-    feeder: Feeder,
+    feeder: devices.Feeder,
     batch_size: int,
 ) -> Evaluation:
     """Scores the feeder's split on all devices, which must hold ``variables``."""
-    rows = batch_rows(np.arange(len(feeder.split)), batch_size)
+    rows = devices.batch_rows(np.arange(len(feeder.split)), batch_size)
     losses = np.empty(len(feeder.split), np.float32)
     scores = np.empty((len(losses), len(class_names)), np.float32)
     running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
@@ -149,3 +152,35 @@ def evaluate(
         collect(_BATCHES_AHEAD)
     collect(0)
     return Evaluation(feeder.split, tuple(class_names), scores, losses)
+
+
+def sheets(
+    model: nn.Module, variables: Any, preprocessing: Preprocessing, classes: int, split: Split
+) -> dict[str, Image.Image]:
+    """For each of the model's pictures, such as reconstructions, some examples beside theirs."""
+
+    @jax.jit
+    def draw(variables: Any, raw: RawBatch) -> Any:
+        batch = scored_batch(preprocessing, classes, raw)
+        rngs = classifier.streams()
+        return model.apply(variables, batch, method=classifier.pictures_of, rngs=rngs)
+
+    rows = np.linspace(0, len(split) - 1, _ROWS * _PAIRS_IN_A_ROW).astype(np.int32)
+    (images,) = split.batches(rows[None])
+    raw = RawBatch(*map(jax.numpy.asarray, (images, split.labels[rows], rows)))
+    if not draw.eval_shape(variables, raw):
+        return {}
+    drawn = jax.device_get(draw(variables, raw))
+    return {name: _sheet(images, x, preprocessing) for name, x in drawn.items()}
+
+
+def _sheet(examples: np.ndarray, drawn: np.ndarray, preprocessing: Preprocessing) -> Image.Image:
+    unscaled = dataclasses.replace(preprocessing, dtype="float32", value_ranges=())
+    left = np.stack([as_picture(example, preprocessing) for example in examples])
+    right = np.stack([as_picture(pixels, unscaled) for pixels in drawn])
+    margins = [(0, 0), (2, 2), (2, 2), (0, 0)]
+    pairs = np.pad(np.concatenate([left, right], 2), margins, constant_values=255)
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(pairs, _ROWS)])
+    picture = Image.fromarray(sheet[..., :3] if sheet.shape[-1] >= 3 else sheet[..., 0])
+    zoom = -(-_LEAST_SIDE // left.shape[1])
+    return picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)

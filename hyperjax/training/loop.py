@@ -2,39 +2,30 @@
 
 import collections
 import contextlib
-import functools
 import logging
 import math
+import signal
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
-import flax.linen as nn
 import jax
 import numpy as np
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from hyperjax import data
 from hyperjax.errors import UserError
-from hyperjax.training import devices, interruption
-from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, validation_score
+from hyperjax.training import devices, optimisation, steps
+from hyperjax.training.checkpoints import Checkpoint, History, validation_score
+from hyperjax.training.config import Config
 from hyperjax.training.evaluation import evaluate
-from hyperjax.training.feeding import Feeder, batch_rows
-from hyperjax.training.optimisation import OwnOptax, make_optimiser, make_schedule
 from hyperjax.training.probes import ModelProbe
-from hyperjax.training.progress import Speedometer, progress_bar
-from hyperjax.training.recipe import Recipe
-from hyperjax.training.settings import Settings
-from hyperjax.training.steps import (
-    RawBatch,
-    Teacher,
-    Totals,
-    initial_state,
-    make_train_step,
-    several_a_call,
-    variables_to_use,
-)
-from hyperjax.training.workdir import WorkFolder
+from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
 
@@ -44,19 +35,21 @@ _CALLS_AHEAD = 2
 _MOST_STEPS_IN_A_CALL, _MOST_VALUES_IN_A_CALL = 16, 2**26
 # Several processes agree on whether to save or stop only this often, as it makes them wait.
 _STEPS_BETWEEN_VOTES = 20
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+_SECONDS_BETWEEN_LINES = 15
 
 
-def epoch_steps(settings: Settings, dataset: data.Dataset) -> int:
-    return math.ceil(len(dataset.train) / settings["batch_size"])
+def epoch_steps(config: Config, dataset: data.Dataset) -> int:
+    return math.ceil(len(dataset.train) / config.batch_size)
 
 
-def steps_per_call(settings: Settings, shape: tuple[int, ...], platform: str) -> int:
+def steps_per_call(config: Config, shape: tuple[int, ...], platform: str) -> int:
     """The key's value or, where that is 0, what suits the device and examples of ``shape``."""
     if platform == "cpu":  # Its convolution is slow in a loop, and unrolling compiles every step.
         return 1
-    if settings["steps_per_call"]:
-        return settings["steps_per_call"]
-    fitting = _MOST_VALUES_IN_A_CALL // (settings["batch_size"] * math.prod(shape))
+    if config.steps_per_call:
+        return config.steps_per_call
+    fitting = _MOST_VALUES_IN_A_CALL // (config.batch_size * math.prod(shape))
     return min(max(fitting, 1), _MOST_STEPS_IN_A_CALL)
 
 
@@ -65,54 +58,40 @@ class Loop:
 
     The order of the data, all that is random and the learning rate depend on the seed and the step
     alone, so a checkpoint needs nothing more to resume exactly. ``start`` is a checkpoint, or else
-    any variables that take the place of the initial ones. ``options`` are those that opened the
-    data, with all that ``init_from`` passed on. Each checkpoint records any ``probe``.
+    any variables that take the place of the initial ones.
     """
 
     def __init__(
         self,
-        settings: Settings,
-        options: data.Options,
-        model: nn.Module,
-        own: OwnOptax,
+        run: Run,
         dataset: data.Dataset,
         folder: WorkFolder,
         start: Checkpoint | dict[str, Any],
-        teacher: Teacher | None,
-        probe: ModelProbe | None,
+        teacher: steps.Teacher | None,
     ) -> None:
-        self.settings, self.model, self.dataset, self.folder = settings, model, dataset, folder
-        self.epoch_steps, self.probe = epoch_steps(settings, dataset), probe
-        self.total_steps = settings["epochs"] * self.epoch_steps
-        self.train = Feeder(dataset.train)
-        self.validation = Feeder(dataset.validation) if dataset.validation else None
+        config = self.config = run.config
+        self.dataset, self.folder, self.teacher = dataset, folder, devices.replicate(teacher)
+        self.probe = ModelProbe(run) if config.code.model else None
+        self.train = devices.Feeder(dataset.train)
+        self.validation = devices.Feeder(dataset.validation) if dataset.validation else None
 
-        optimiser = make_optimiser(settings, self.total_steps, own)
-        self.schedule = make_schedule(settings, self.total_steps, own)
-        self.knows_rate = own.optimiser is None or callable(own.optimiser)
-        counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
-        recipe = Recipe.of(settings, counts)
-        self.train_step = make_train_step(model, optimiser, recipe, dataset.preprocessing, options)
-        platform = jax.default_backend()
-        self.call_steps = steps_per_call(settings, dataset.preprocessing.shape, platform)
-        self.train_steps = several_a_call(self.train_step, settings["accumulate"])
+        self.epoch_steps = epoch_steps(config, dataset)
+        self.total_steps = config.epochs * self.epoch_steps
+        counts = np.bincount(dataset.train.labels, minlength=len(run.class_names))
+        self.learner = steps.Learner.of(config, run.preprocessing, counts, self.total_steps)
+        self.train_step = self.learner.jitted_step()
+        self.train_steps = steps.several_a_call(self.train_step, config.accumulate)
+        self.call_steps = steps_per_call(config, run.preprocessing.shape, jax.default_backend())
         self.compiled_lengths: set[int] = set()
-        self.seed = devices.replicate(np.int32(settings["seed"]))
-        self.teacher = devices.replicate(teacher)
-        initialise = jax.jit(
-            functools.partial(initial_state, model, optimiser, recipe, dataset.preprocessing.shape),
-            out_shardings=devices.replicated(),
-        )
-        self.step = 0
-        self.history: History = []
+
+        self.seed = devices.replicate(np.int32(config.seed))
+        initialise = jax.jit(self.learner.initial_state, out_shardings=devices.replicated())
         if isinstance(start, Checkpoint):
             self.state = start.state(initialise.eval_shape(self.seed))
             self.step, self.history = start.step, start.history
         else:
             self.state = initialise(self.seed, devices.replicate(start))
-        with devices.all_or_none():
-            if devices.is_leader():
-                Checkpoints(folder.checkpoints).require_savable(self.state)
+            self.step, self.history = 0, []
         self.logged_epochs = len(self.history)
 
         # The first step, the losses and the images of each call that the devices may still be in.
@@ -122,20 +101,23 @@ class Loop:
 
     def run(self) -> History:
         """Trains to the end, and returns each epoch's metrics."""
-        with (
-            progress_bar(self.step, self.total_steps) as self.bar,
-            interruption.deferred_signals() as self.signals,
-            ThreadPoolExecutor(1) as self.writer,
-        ):
+        with contextlib.ExitStack() as stack:
+            with devices.all_or_none():
+                if devices.is_leader():
+                    self.folder.checkpoints.require_savable(self.state)
+                    self.log_epochs = stack.enter_context(self.folder.logging_epochs(self.history))
+            self.bar = stack.enter_context(_progress_bar(self.step, self.total_steps))
+            self.signals = stack.enter_context(_deferred_signals())
+            self.writer = stack.enter_context(ThreadPoolExecutor(1))
             while self.step < self.total_steps and not self._is_out_of_patience():
                 self._epoch()
             self._finish_saving()
-        if signal := devices.largest(max(self.signals, default=0))[0]:
-            interruption.stop(signal)
+        if received := devices.largest(max(self.signals, default=0))[0]:
+            _stop(received)
         return self.history
 
     def _is_out_of_patience(self) -> bool:
-        patience = self.settings["patience"]
+        patience = self.config.patience
         if not patience or len(self.history) <= patience:
             return False
         scores = [validation_score(epoch) for epoch in self.history]
@@ -144,7 +126,7 @@ class Loop:
         log.info(
             "Stopping early: validation has not improved since epoch %d.", np.argmax(scores) + 1
         )
-        if self.step < self.settings["schedule"]["warmup_fraction"] * self.total_steps:
+        if self.step < self.config.schedule.warmup_fraction * self.total_steps:
             log.warning(
                 "The learning rate was still warming up, since the schedule spans all of "
                 "--config.epochs. Lower that, or --config.schedule.warmup_fraction."
@@ -152,18 +134,18 @@ class Loop:
         return True
 
     def _epoch(self) -> None:
-        settings = self.settings
+        config = self.config
         epoch, done = divmod(self.step, self.epoch_steps)
-        order = data.epoch_order(len(self.dataset.train), settings["seed"], epoch)
-        rows = batch_rows(order, settings["batch_size"], settings["accumulate"])
+        order = data.epoch_order(len(self.dataset.train), config.seed, epoch)
+        rows = devices.batch_rows(order, config.batch_size, config.accumulate)
         # Padding shows other examples, as a model may let it into its batch statistics.
         padding = np.resize(order.astype(rows.dtype), rows.shape) - len(order)
         rows = np.where(rows < 0, padding, rows)[done:]
-        self.bar.set_description_str(f"Epoch {epoch + 1}/{settings['epochs']}", refresh=False)
+        self.bar.set_description_str(f"Epoch {epoch + 1}/{config.epochs}", refresh=False)
         votes_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_VOTES
 
-        self.meter = Speedometer()
-        for call_rows, raw in self._calls(rows, seed=settings["seed"] * 2**32 + epoch):
+        self.meter = _Speedometer()
+        for call_rows, raw in self._calls(rows, seed=config.seed * 2**32 + epoch):
             before = self.step
             self._call(call_rows, raw)
             self._read_losses(_CALLS_AHEAD)
@@ -173,7 +155,7 @@ class Loop:
         self._record_epoch(self.meter.rate())
         self._save_or_stop(due=True)
 
-    def _calls(self, rows: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, RawBatch]]:
+    def _calls(self, rows: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, steps.RawBatch]]:
         """Each call's rows, and its batches as one. The last call takes the steps left over."""
         whole, rest = np.split(rows, [len(rows) - len(rows) % self.call_steps])
         for calls in (whole.reshape(-1, self.call_steps, *rows.shape[1:]), rest[None]):
@@ -181,7 +163,7 @@ class Loop:
                 batches = self.train.batches(calls.reshape(len(calls), -1, rows.shape[-1]), seed)
                 yield from zip(calls, batches, strict=True)
 
-    def _call(self, rows: np.ndarray, raw: RawBatch) -> None:
+    def _call(self, rows: np.ndarray, raw: steps.RawBatch) -> None:
         """Queues some steps. The time to compile them stays out of the rate."""
         is_first, is_new = not self.compiled_lengths, len(rows) not in self.compiled_lengths
         self.compiled_lengths.add(len(rows))
@@ -197,7 +179,7 @@ class Loop:
             losses.block_until_ready()
             self.bar.unpause()
             self._read_losses(0)
-            self.meter = Speedometer()
+            self.meter = _Speedometer()
 
     def _read_losses(self, leave: int) -> None:
         while len(self.pending) > leave:
@@ -219,7 +201,7 @@ class Loop:
 
     def _record_epoch(self, images_per_second: float) -> None:
         totals = jax.device_get(self.state.totals)
-        self.state = self.state._replace(totals=devices.replicate(Totals.zeros()))
+        self.state = self.state._replace(totals=devices.replicate(steps.Totals.zeros()))
         metrics = {
             "epoch": self.step // self.epoch_steps,
             "step": self.step,
@@ -229,42 +211,43 @@ class Loop:
             "devices": jax.device_count(),
             "time": time.time(),
         }
-        if self.knows_rate:
-            metrics["learning_rate"] = float(self.schedule(self.step - 1))
-        line = "Epoch {epoch}: loss {train_loss:.4f}, {images_per_second:,.0f} images/s"
+        if optimisation.follows_schedule(self.config):
+            schedule = optimisation.make_schedule(self.config, self.total_steps)
+            metrics["learning_rate"] = float(schedule(self.step - 1))
+        line = f"loss {metrics['train_loss']:.4f}, {images_per_second:,.0f} images/s"
         if self.validation:
+            state, dataset = self.state, self.dataset
             scored = evaluate(
-                self.model,
-                variables_to_use(self.state.variables, self.state.optimiser, self.state.average),
-                self.dataset.preprocessing,
-                self.dataset.class_names,
+                self.learner.model,
+                steps.variables_to_use(state.variables, state.optimiser, state.average),
+                dataset.preprocessing,
+                dataset.class_names,
                 self.validation,
-                math.ceil(self.settings["batch_size"] / self.settings["accumulate"]),
+                self.config.microbatch_size,
             )
             if not math.isfinite(scored.loss):
                 raise self._divergence(f"The validation loss is {scored.loss} at step {self.step}")
-            metrics |= {"validation_loss": scored.loss, "validation_accuracy": scored.accuracy}
-            line += ", validation accuracy {validation_accuracy:.2%}"
-            if self.settings["class_weights"]:
-                metrics["validation_balanced_accuracy"] = scored.balanced_accuracy
-                line += ", balanced {validation_balanced_accuracy:.2%}"
+            metrics["validation_loss"] = scored.loss
+            for name in self.learner.task.metrics:
+                value = metrics[f"validation_{name}"] = getattr(scored, name)
+                line += f", validation {name.replace('_', ' ')} {value:.2%}"
         self.history.append(metrics)
-        log.info(line.format(**metrics))
+        log.info("Epoch %d: %s", metrics["epoch"], line)
 
     def _is_save_due(self) -> bool:
-        return time.monotonic() - self.last_save >= self.settings["checkpoint_seconds"]
+        return time.monotonic() - self.last_save >= self.config.checkpoint_seconds
 
     def _save_or_stop(self, due: bool) -> None:
         if self.saving and self.saving.done():
             self._finish_saving()
-        save, signal = devices.largest(due, max(self.signals, default=0))
-        if save or signal:
+        save, received = devices.largest(due, max(self.signals, default=0))
+        if save or received:
             self._save()
-        if signal:
+        if received:
             self._finish_saving()
             devices.wait_for_leader()
             log.warning("Stopped and saved at step %d, in %s.", self.step, self.folder.path)
-            interruption.stop(signal)
+            _stop(received)
 
     def _save(self) -> None:
         """Copies the state to the host, and writes it while training goes on."""
@@ -280,8 +263,8 @@ class Loop:
         self.last_save = time.monotonic()
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        Checkpoints(self.folder.checkpoints).save(checkpoint)
-        self.folder.append_history(checkpoint.history[self.logged_epochs :])
+        self.folder.checkpoints.save(checkpoint)
+        self.log_epochs(checkpoint.history[self.logged_epochs :])
         self.logged_epochs = len(checkpoint.history)
 
     def _finish_saving(self) -> None:
@@ -289,3 +272,72 @@ class Loop:
         saving, self.saving = self.saving, None
         if saving:
             saving.result()
+
+
+@contextlib.contextmanager
+def _progress_bar(step: int, total: int) -> Iterator[tqdm]:
+    """A bar on a terminal. A log file gets a whole line now and then."""
+    on_terminal = sys.stderr.isatty()
+    bar = tqdm(
+        total=total,
+        initial=step,
+        bar_format=_BAR if on_terminal else f"{_BAR}\n",
+        disable=not devices.is_leader(),
+        mininterval=0.2 if on_terminal else _SECONDS_BETWEEN_LINES,
+        maxinterval=float("inf"),
+        delay=0 if on_terminal else _SECONDS_BETWEEN_LINES,
+        leave=False,
+    )
+    with bar, logging_redirect_tqdm([log] if log.handlers and on_terminal else []):
+        yield bar
+
+
+class _Speedometer:
+    """Images a second since it was made."""
+
+    def __init__(self) -> None:
+        self.start, self.images = time.perf_counter(), 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.start += time.perf_counter() - began
+
+    def rate(self) -> float:
+        return self.images / (time.perf_counter() - self.start)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Lists SIGTERM and Ctrl-C in place of acting, so that a run can save. A second Ctrl-C acts."""
+    received: list[int] = []
+
+    def note(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            _stop(number)
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ()
+    handlers = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _stop(number: int) -> NoReturn:
+    """Ends the program as the signal would have."""
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def reclaim_sigterm() -> None:
+    """`jax.distributed.initialize` takes SIGTERM behind Python's back, and then ignores it."""
+    if _is_main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def _is_main_thread() -> bool:
+    """Python lets no other handle signals."""
+    return threading.current_thread() is threading.main_thread()

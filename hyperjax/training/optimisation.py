@@ -1,8 +1,8 @@
 """Optimisers and learning-rate schedules, from ``config.optimiser`` and ``config.schedule``."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias, assert_never
 
 import jax
 import jax.numpy as jnp
@@ -10,123 +10,99 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 
 from hyperjax.errors import UserError
-from hyperjax.weights.patterns import Place, matches, named_leaves
+from hyperjax.training.config import CUSTOM, Config, OptimiserConfig, ScheduleConfig
+from hyperjax.weights.patterns import ParamPath, matches, named_leaves
 
-Options: TypeAlias = Mapping[str, Any]
 Optimiser: TypeAlias = optax.GradientTransformation
-_Whole: TypeAlias = Optimiser | optax.MultiSteps
-OptimiserLike: TypeAlias = _Whole | Callable[[optax.Schedule], _Whole]
-OWN = "own"  # The name that a work folder stores for what a Python caller brought.
+_Built: TypeAlias = Optimiser | optax.MultiSteps
+OptimiserLike: TypeAlias = _Built | Callable[[optax.Schedule], _Built]
 
 
-def _decaying(options: Options) -> Callable[[Any], Any] | None:
-    def decays(place: Any, _: jax.Array) -> bool:
-        return not matches(place, options["no_decay"])
-
-    return functools.partial(path_aware_map, decays) if options["no_decay"] else None
-
-
-def _after_decay(options: Options, update: Optimiser) -> Optimiser:
-    """The papers' weight decay, which is added to the gradient."""
-    decay = optax.add_decayed_weights(options["weight_decay"], _decaying(options))
-    return optax.chain(decay, update)
-
-
-def _adam(rate: optax.Schedule, options: Options) -> Optimiser:
-    return _after_decay(options, optax.adam(rate, b1=options["momentum"]))
-
-
-def _adamw(rate: optax.Schedule, options: Options) -> Optimiser:
-    decay, mask = options["weight_decay"], _decaying(options)
-    return optax.adamw(rate, b1=options["momentum"], weight_decay=decay, mask=mask)
+def require_usable(config: Config) -> None:
+    """Checks the optimiser and the schedule that a Python caller brings."""
+    _, optimiser, schedule = config.code
+    for key in ("optimiser", "schedule"):
+        if getattr(config, key).name == CUSTOM and getattr(config.code, key) is None:
+            raise UserError(f"{key}.name={CUSTOM} needs hj.train(..., {key}=...), in Python.")
+    if not (optimiser is None or isinstance(optimiser, _Built) or callable(optimiser)):
+        raise UserError(f"optimiser= takes one of Optax's; got {optimiser!r}.")
+    if schedule is not None and not callable(schedule):
+        raise UserError(f"schedule= takes a function of the step; got {schedule!r}.")
+    if schedule is not None and not follows_schedule(config):
+        raise UserError(
+            "That optimiser already has its learning rate. Give the schedule to it, or give a "
+            "function of the schedule, as in optimiser=optax.lion."
+        )
 
 
-def _sgd(rate: optax.Schedule, options: Options) -> Optimiser:
-    return _after_decay(options, optax.sgd(rate, options["momentum"], nesterov=True))
+def follows_schedule(config: Config) -> bool:
+    return not isinstance(config.code.optimiser, _Built)
 
 
-def _staircase(peak: float, steps: float, options: Options) -> optax.Schedule:
-    def rate(step: Any) -> jax.Array:
-        # Half a step keeps rounding from moving the edge of a stair.
-        share = options["decay"] ** jnp.floor((step + 0.5) * (options["stairs"] / steps))
-        return peak * jnp.maximum(share, options["floor"])
-
-    return rate
-
-
-OPTIMISERS = {"adam": _adam, "adamw": _adamw, "sgd": _sgd}
-# What follows the warm-up, from the peak, the steps that are left and `config.schedule`.
-SCHEDULES: dict[str, Callable[[float, Any, Options], optax.Schedule]] = {
-    "cosine": lambda peak, steps, _: optax.cosine_decay_schedule(peak, steps),
-    "staircase": _staircase,
-    "linear": lambda peak, steps, _: optax.linear_schedule(peak, 0, steps),
-    "constant": lambda peak, steps, _: optax.constant_schedule(peak),
-}
-
-
-class OwnOptax(NamedTuple):
-    """What a Python caller brings in place of a row of either table."""
-
-    optimiser: OptimiserLike | None = None
-    schedule: optax.Schedule | None = None
-
-    def overrides(self) -> dict[str, str]:
-        return {f"{key}.name": OWN for key, value in self._asdict().items() if value is not None}
-
-    def check(self, config: Options) -> None:
-        for key, value in self._asdict().items():
-            if value is None and config[key]["name"] == OWN:
-                raise UserError(f"{key}.name={OWN} needs hj.train(..., {key}=...), in Python.")
-        is_whole = isinstance(self.optimiser, _Whole)
-        if not (is_whole or self.optimiser is None or callable(self.optimiser)):
-            raise UserError(f"optimiser= takes one of Optax's; got {self.optimiser!r}.")
-        if self.schedule is not None and not callable(self.schedule):
-            raise UserError(f"schedule= takes a function of the step; got {self.schedule!r}.")
-        if self.schedule is not None and is_whole:
-            raise UserError(
-                "That optimiser already has its learning rate. Give the schedule to it, or give a "
-                "function of the schedule, as in optimiser=optax.lion."
-            )
-
-
-_NONE = OwnOptax()
-
-
-def make_schedule(config: Options, total_steps: int, own: OwnOptax = _NONE) -> optax.Schedule:
+def make_schedule(config: Config, total_steps: int) -> optax.Schedule:
     """A linear warm-up, then a decay. Both stretch with ``total_steps``.
 
     However short the run, a warm-up is no steeper than one of ``least_warmup_steps``.
     """
-    if own.schedule is not None:
-        return own.schedule
-    peak, options = config["optimiser"]["learning_rate"], config["schedule"]
+    if config.code.schedule is not None:
+        return config.code.schedule
+    peak, options = config.optimiser.learning_rate, config.schedule
     # As floats, since a run that `patience` ends may be given more steps than int32 holds.
-    warmup: Any = float(round(options["warmup_fraction"] * total_steps))
-    decay = SCHEDULES[options["name"]](peak, max(total_steps - warmup, 1.0), options)
+    warmup: Any = float(round(options.warmup_fraction * total_steps))
+    decay = _decay(options, peak, max(total_steps - warmup, 1.0))
 
     def ramp(steps: float) -> optax.Schedule:
         return lambda step: peak * (step + 1) / max(steps, 1)
 
     stretched = optax.join_schedules([ramp(warmup), decay], [warmup])
-    steepest = ramp(options["least_warmup_steps"] if options["warmup_fraction"] else 0)
+    steepest = ramp(options.least_warmup_steps if options.warmup_fraction else 0)
     return lambda step: jnp.minimum(stretched(step), steepest(step))
 
 
-def make_optimiser(config: Options, total_steps: int, own: OwnOptax = _NONE) -> Optimiser:
-    options, schedule = config["optimiser"], make_schedule(config, total_steps, own)
-    if own.optimiser is None:
-        optimiser = OPTIMISERS[options["name"]](schedule, options)
-    else:
-        given = own.optimiser(schedule) if callable(own.optimiser) else own.optimiser
-        if not isinstance(given, _Whole):
-            raise UserError(f"optimiser= must return one of Optax's; got {given!r}.")
-        is_wrapper = isinstance(given, optax.MultiSteps)
-        optimiser = (
-            optax.GradientTransformationExtraArgs(given.init, given.update) if is_wrapper else given
-        )
-    if not options["clip_norm"]:
+def _decay(options: ScheduleConfig, peak: float, steps: Any) -> optax.Schedule:
+    def staircase(step: Any) -> jax.Array:
+        # Half a step keeps rounding from moving the edge of a stair.
+        share = options.decay ** jnp.floor((step + 0.5) * (options.stairs / steps))
+        return peak * jnp.maximum(share, options.floor)
+
+    return {
+        "cosine": optax.cosine_decay_schedule(peak, steps),
+        "staircase": staircase,
+        "linear": optax.linear_schedule(peak, 0, steps),
+        "constant": optax.constant_schedule(peak),
+    }[options.name]
+
+
+def make_optimiser(config: Config, total_steps: int) -> Optimiser:
+    require_usable(config)
+    options, rate = config.optimiser, make_schedule(config, total_steps)
+    optimiser = _named(options, rate, config.code.optimiser)
+    if not options.clip_norm:
         return optimiser  # Not in a chain, which would rename the state in a checkpoint.
-    return optax.chain(optax.clip_by_global_norm(options["clip_norm"]), optimiser)
+    return optax.chain(optax.clip_by_global_norm(options.clip_norm), optimiser)
+
+
+def _named(options: OptimiserConfig, rate: optax.Schedule, custom: OptimiserLike) -> Optimiser:
+    def decays(path: Any, _: jax.Array) -> bool:
+        return not matches(path, options.no_decay)
+
+    mask = functools.partial(path_aware_map, decays) if options.no_decay else None
+    coupled_decay = optax.add_decayed_weights(options.weight_decay, mask)  # As in the papers.
+    match options.name:
+        case "adam":
+            return optax.chain(coupled_decay, optax.adam(rate, b1=options.momentum))
+        case "sgd":
+            return optax.chain(coupled_decay, optax.sgd(rate, options.momentum, nesterov=True))
+        case "adamw":
+            return optax.adamw(rate, options.momentum, weight_decay=options.weight_decay, mask=mask)
+        case "own":
+            built = custom(rate) if callable(custom) else custom
+            if isinstance(built, optax.MultiSteps):
+                return optax.GradientTransformationExtraArgs(built.init, built.update)
+            if not isinstance(built, _Built):
+                raise UserError(f"optimiser= must return one of Optax's; got {built!r}.")
+            return built
+    assert_never(options.name)
 
 
 def update(
@@ -164,10 +140,10 @@ def evaluation_params(params: Any, state: Any) -> dict[str, Any]:
     """
     leaves, trained, found = named_leaves(state), flatten_dict(params), {}
 
-    def owners(field: str) -> list[Place]:
+    def owners(field: str) -> list[ParamPath]:
         return [place[:-1] for place in leaves if place[-1:] == (field,)]
 
-    def like_params(*at: str) -> dict[Place, Any]:
+    def like_params(*at: str) -> dict[ParamPath, Any]:
         tree = {place[len(at) :]: x for place, x in leaves.items() if place[: len(at)] == at}
         if not tree.keys() <= trained.keys():
             raise UserError("A schedule-free optimiser or SAM must get the parameters as they are.")

@@ -1,4 +1,4 @@
-"""Tells a user's own model or optimiser again by what it computes on fixed inputs.
+"""Tells a custom model or optimiser again by what it computes on fixed inputs.
 
 Their source would not do: a notebook has none, and an edit may be to a function that they call.
 """
@@ -6,19 +6,25 @@ Their source would not do: a notebook has none, and an edit may be to a function
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import flax
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from hyperjax import data
-from hyperjax.models import classifier
-from hyperjax.training import optimisation, tuned_paths
-from hyperjax.training.steps import RawBatch, scored_batch
+from hyperjax.errors import UserError
+from hyperjax.layers.rules import CopiedRuleError
+from hyperjax.models import classifier, custom
+from hyperjax.training import optimisation
+from hyperjax.training.checkpoints import Checkpoint, require_same_shapes
+from hyperjax.training.steps import RawBatch, eval_step, scored_batch
+from hyperjax.training.validate import variable_shapes
+from hyperjax.training.workdir import Run, following
+from hyperjax.weights import freezing
 
 Probe = dict[str, Any]
 _CONTRASTS = (1, 1 / 2, 1 / 4, 1 / 8)  # Faint noise gives scores that are not saturated.
@@ -27,24 +33,57 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 _OPTIMISER_STARTS, _OPTIMISER_STEPS = 8, 3
 
 
+def require_same_model(run: Run, checkpoint: Checkpoint, path: Path, *, trains: bool) -> None:
+    """Unless it ``trains``, an edit of the loss, or of what only training does, is no change."""
+    forget_compiled_code()
+    if not (checkpoint.probe or trains):  # Nothing would show what a lost field did.
+        run.request.build_model(len(run.class_names))
+    variables = checkpoint.variables()
+    try:
+        require_same_shapes(variables, variable_shapes(run.build_model(), run.preprocessing.shape))
+    except UserError as error:
+        # Format 2 stored such copies. They still apply, though no `init` makes them.
+        if trains or not isinstance(error.__cause__, CopiedRuleError):
+            raise
+    if checkpoint.probe and (what := ModelProbe(run).change(checkpoint.probe, variables, trains)):
+        raise changed_model(run, what, path)
+
+
+def changed_model(run: Run, what: str, path: Path) -> UserError:
+    name = custom.class_name(run.config.model.name)
+    return UserError(
+        f"{name} has changed since it trained in {path}: with the same weights, it gives other "
+        f"{what}.\nRestore its code, or give another --workdir. To start there from these weights, "
+        f"add --config.init_from={path}."
+    )
+
+
+def forget_compiled_code() -> None:
+    """Scoring is compiled once for a class, but a function that it calls may be edited since."""
+    eval_step.clear_cache()  # type: ignore[attr-defined]
+
+
 class ModelProbe:
     """What a model gives for a few examples of noise."""
 
-    def __init__(self, model: nn.Module, preprocessing: data.Preprocessing, classes: int) -> None:
-        self._model, self._preprocessing, self._classes = model, preprocessing, classes
+    def __init__(self, run: Run) -> None:
+        self._model, self._preprocessing = run.build_model(), run.preprocessing
+        self._classes, rows = len(run.class_names), np.arange(len(_CONTRASTS), dtype=np.int32)
+        examples: Any = noise_examples(run.preprocessing), rows % self._classes, rows
+        self._examples = RawBatch(*examples)
         self._in_use, self._in_training = jax.jit(self._scores), jax.jit(self._everything)
 
     def measure(self, variables: Any) -> Probe:
         with _exactly():
-            found = self._in_training(variables, self._examples())
+            found = self._in_training(variables, self._examples)
         return {"software": _software()} | {name: _listed(x) for name, x in found.items()}
 
-    def change(self, then: Probe, variables: Any, *, trains: bool) -> str:
+    def change(self, then: Probe, variables: Any, trains: bool) -> str:
         """What differs from ``then``, or empty. Unless it ``trains``, only the scores count."""
         function = self._in_training if trains else self._in_use
         with _exactly():
-            lowered = function.lower(variables, self._examples())
-            now = lowered.compile()(variables, self._examples())
+            lowered = function.lower(variables, self._examples)
+            now = lowered.compile()(variables, self._examples)
         is_same_software = then["software"] == _software()
         is_coarse = "f16" in lowered.as_text() or then["software"][0] != jax.default_backend()
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
@@ -52,16 +91,6 @@ class ModelProbe:
         compared = ["scores", "losses", "training losses", "gradients", "running statistics"]
         compared = [name for name in compared[: None if is_same_software else 2] if name in now]
         return next((n for n in compared if _differs(then[n], now[n], tolerance)), "")
-
-    def _examples(self) -> RawBatch:
-        preprocessing, count = self._preprocessing, len(_CONTRASTS)
-        noise = _noise((count, *preprocessing.shape))
-        pixels = 0.5 + (noise.T * _CONTRASTS).T
-        default = (0, 255 if preprocessing.dtype == "uint8" else 1)
-        low, high = np.array(preprocessing.value_ranges or [default], np.float32).T
-        rows = np.arange(count, dtype=np.int32)
-        images = (low + (high - low) * pixels).astype(preprocessing.dtype)
-        return RawBatch(images, rows % self._classes, rows)  # type: ignore[arg-type]
 
     def _scores(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
         inputs = scored_batch(self._preprocessing, self._classes, raw).images
@@ -89,10 +118,30 @@ class ModelProbe:
         }
 
 
-def optimiser_updates(
-    optimiser: optax.GradientTransformation, shapes: Any, total_steps: int
-) -> list[float]:
+def noise_examples(preprocessing: data.Preprocessing) -> np.ndarray:
+    """A few with values like the data's. NumPy promises the same raw bits in every version."""
+    bits = np.random.PCG64(0).random_raw((len(_CONTRASTS), *preprocessing.shape))
+    pixels = 0.5 + (((bits >> 40) / 2**24 - 0.5).T * _CONTRASTS).T
+    default = (0, 255 if preprocessing.dtype == "uint8" else 1)
+    low, high = np.array(preprocessing.value_ranges or [default], np.float32).T
+    return (low + (high - low) * pixels).astype(preprocessing.dtype)
+
+
+def require_same_optimiser(run: Run, path: Path) -> None:
+    if then := run.optimiser_probe:
+        now = optimiser_probe(run, then["steps"])
+        if _differs(then["updates"], now["updates"], _TOLERANCE):
+            raise UserError(
+                f"The optimiser or schedule takes other steps than when {path} began.\n"
+                "Give the old one, or another workdir."
+            )
+
+
+def optimiser_probe(run: Run, total_steps: int) -> Probe:
     """How far a few steps down a bowl go, from starts all over the schedule."""
+    params = variable_shapes(run.build_model(), run.preprocessing.shape)["params"]
+    shapes = freezing.trainable(params, run.config.freeze)
+    optimiser = optimisation.make_optimiser(run.config, total_steps)
 
     def loss_of(params: Any) -> jax.Array:
         return optax.tree.norm(optax.tree.cast(params, jnp.float32), squared=True) / 2
@@ -115,27 +164,19 @@ def optimiser_updates(
 
     starts = np.linspace(0, min(total_steps, 2**30), _OPTIMISER_STARTS, False, dtype=np.int32)
     with _exactly():
-        return _listed(jax.jit(lambda starts: jax.lax.map(descend, starts))(starts))
-
-
-def is_same_optimiser(then: list[float], now: list[float]) -> bool:
-    return not _differs(then, now, _TOLERANCE)
+        distances = jax.jit(lambda starts: jax.lax.map(descend, starts))(starts)
+    return {"steps": total_steps, "updates": _listed(distances)}
 
 
 @contextlib.contextmanager
 def _exactly() -> Iterator[None]:
     """No layer is timed for this, and a GPU does not round to TF32."""
-    with tuned_paths.following({}), jax.default_matmul_precision("highest"):
+    with following({}), jax.default_matmul_precision("highest"):
         yield
 
 
 def _software() -> list[str]:
     return [jax.default_backend(), jax.__version__, flax.__version__]
-
-
-def _noise(shape: tuple[int, ...]) -> np.ndarray:
-    """In [-0.5, 0.5). NumPy promises the same raw bits in every version."""
-    return (np.random.PCG64(0).random_raw(shape) >> 40) / 2**24 - 0.5
 
 
 def _wave(like: Any) -> jax.Array:

@@ -1,54 +1,63 @@
-"""A whole run: check everything, resume or start, train, and score the test split once."""
+"""A whole run, in phases: `start` or `resume`, `_fit`, and `_finish` on the test split."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
+import math
 import os
 import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
+from jax.typing import ArrayLike
 
+from hyperjax import data
+from hyperjax.data import TEST, VALIDATION
 from hyperjax.errors import UserError, remedy_if_exhausted
-from hyperjax.models import own
-from hyperjax.training import (
-    building,
-    changes,
-    devices,
-    interruption,
-    notices,
-    old_results,
-    opening,
-    resuming,
-    same_training,
-    teachers,
-    transfer,
-    tuned_paths,
-)
-from hyperjax.training.checkpoints import Checkpoints, History
-from hyperjax.training.files import write_files
-from hyperjax.training.held_out import Selection
-from hyperjax.training.loop import Loop
-from hyperjax.training.opening import Arrays
-from hyperjax.training.optimisation import OptimiserLike, OwnOptax
-from hyperjax.training.own_code import forget_compiled_code
-from hyperjax.training.pictures import sheets
-from hyperjax.training.probes import ModelProbe
-from hyperjax.training.roster import Roster
-from hyperjax.training.settings import ConfigLike, Settings, resolve, with_absolute_sources
-from hyperjax.training.trained import TrainedModel, load, score_unseen
-from hyperjax.training.workdir import Run, WorkFolder
+from hyperjax.files import write_files
+from hyperjax.models import custom
+from hyperjax.native import library
+from hyperjax.training import config as configs
+from hyperjax.training import devices, leakage, loop, probes, transfer
+from hyperjax.training.checkpoints import Checkpoint, History
+from hyperjax.training.config import PARENT_KEYS, Config, ConfigLike
+from hyperjax.training.leakage import Lineage, Manifest, Selection
+from hyperjax.training.optimisation import OptimiserLike, require_usable
+from hyperjax.training.trained import TrainedModel, opened, score, score_unseen, sheets
+from hyperjax.training.validate import parameter_count, require_trainable
+from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
+Arrays = Mapping[str, ArrayLike]
 _TO_SAVE_MEMORY = (
     "Raise --config.accumulate, lower --config.batch_size or --config.data.image_size, or set "
     "--config.model.remat. If the data is what does not fit, set --config.data.stream."
 )
+_LOSS_TOLERANCE = 2e-2  # It allows for 16 bits, and for another kind of device.
+_AUGMENTATIONS = {
+    "data.flip": "horizontal flips",
+    "data.rotation": "rotations",
+    "data.pad_crop": "shifts",
+    "data.squeeze": "squeezing",
+    "data.erase": "erasing",
+    "data.resized_crop": "random resized crops",
+}
+_MIXING = {"mixup": "mixup", "cutmix": "CutMix"}
+
+
+class Ready(NamedTuple):
+    """A run with its data open and checked. Nothing has been written yet."""
+
+    run: Run
+    dataset: data.Dataset
+    lineage: Lineage
 
 
 def train(
@@ -57,7 +66,7 @@ def train(
     *,
     workdir: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    model: own.ModelLike | None = None,
+    model: custom.ModelLike | None = None,
     optimiser: OptimiserLike | None = None,
     schedule: optax.Schedule | None = None,
 ) -> TrainedModel:
@@ -83,19 +92,16 @@ def train(
     arrays = source if isinstance(source, Mapping) else None
     if source is not None:
         overrides = {**(overrides or {}), "data.source": source if arrays is None else "arrays"}
-    own_optax = OwnOptax(optimiser, schedule)
-    overrides = {**(overrides or {}), **own_optax.overrides()}
-    settings = with_absolute_sources(resolve(config, overrides, model))
-    own_optax.check(settings)
-    kind = building.named_class(settings, model)
+    request = configs.resolve(config, overrides, model, optimiser, schedule)
+    require_usable(request)
     if jax.distributed.is_initialized():
-        interruption.reclaim_sigterm()
+        loop.reclaim_sigterm()
     if workdir is not None:
-        return _train_in(WorkFolder(workdir), settings, arrays, kind, own_optax)
+        return train_in(WorkFolder(workdir), request, arrays)
     if jax.process_count() > 1:
         raise UserError("Several processes need a workdir that they all can read.")
     with _temporary_folder() as folder:
-        trained = _train_in(folder, settings, arrays, kind, own_optax)
+        trained = train_in(folder, request, arrays)
     trained.workdir = None
     return trained
 
@@ -118,109 +124,267 @@ def _temporary_folder() -> Iterator[WorkFolder]:
 
 
 @remedy_if_exhausted(_TO_SAVE_MEMORY)
-def _train_in(
-    folder: WorkFolder,
-    given: Settings,
-    arrays: Arrays | None,
-    kind: own.ModelClass | None,
-    own_optax: OwnOptax,
-) -> TrainedModel:
-    with contextlib.ExitStack() as held:
-        # A folder in use is refused before the data is read; a new one is made only after that.
-        existed = folder.has_run()
-        with devices.all_or_none():
-            if existed:
-                _lock(folder, held)
-            if earlier := resuming.earlier_run(folder):
-                settings = resuming.settings_to_resume(folder, earlier, given, kind)
-                same_training.require_same(folder, earlier, kind, own_optax)
-        if earlier and folder.read_result():
-            return _finished(folder, earlier, settings, arrays, kind, own_optax)
-
-        devices.warn_of_unused_gpu()
-        teaching = teachers.named(given, kind)
-        if earlier:
-            run, dataset, lineage = opening.begun_run(
-                folder, earlier, settings, arrays, kind, own_optax
-            )
-        else:
-            run, dataset, lineage = opening.new_run(given, arrays, kind, own_optax)
-        settings, roster = run.config, Roster.of(dataset)
-        lineage = lineage.with_own(roster, run.preprocessing)
-        dataset, test = opening.held_out(run, dataset, lineage)
-        teacher = teachers.for_data(teaching, dataset) if teaching else None
-        shape, class_names = run.preprocessing.shape, run.class_names
-        weights = {} if earlier else transfer.starting_weights(settings, kind, shape, class_names)
-        if run.inherited and not earlier:
-            log.info("Its preprocessing carries over, but for the data keys that are set.")
-
-        with devices.all_or_none():
-            if not existed:
-                _lock(folder, held)
-                if folder.has_run() and devices.is_leader():
-                    raise UserError(f"Another process has begun in {folder.path}. Run this again.")
-        start = resuming.starting_point(folder, is_begun=earlier is not None)
+def train_in(folder: WorkFolder, request: Config, arrays: Arrays | None = None) -> TrainedModel:
+    with contextlib.ExitStack() as stack:
         with devices.all_or_none():
             if devices.is_leader():
-                folder.write_examples(roster, lineage)
-                if not earlier or changes.differences(earlier.config, settings):
-                    folder.write_run(run)
-        notices.announce(settings, dataset, folder.path)
-        model, probe = run.model(kind), None
-        if kind:
-            forget_compiled_code()
-            probe = ModelProbe(model, run.preprocessing, len(class_names))
-        options = run.data_options()
-        held.enter_context(tuned_paths.recording(folder.path))
-        history = Loop(
-            settings, options, model, own_optax, dataset, folder, start or weights, teacher, probe
-        ).run()
-        devices.wait_for_leader()
-        return _score(folder, run, kind, history, test)
+                stack.enter_context(folder.lock())
+            begun = begun_run(folder, request)
+        if begun and folder.read_result():
+            return _finished(folder, begun, arrays)
+
+        devices.warn_of_unused_gpu()
+        teacher = transfer.load_teacher(request)
+        ready = resume(folder, begun, arrays) if begun else start(request, arrays)
+        stack.enter_context(folder.recording_tuned())
+        history, test = _fit(folder, ready, teacher, is_begun=bool(begun))
+        return _finish(folder, ready.run, history, test)
 
 
-def _lock(folder: WorkFolder, held: contextlib.ExitStack) -> None:
-    if devices.is_leader():
-        held.enter_context(folder.lock())
+# Start
 
 
-def _finished(
-    folder: WorkFolder,
-    run: Run,
-    settings: Settings,
-    arrays: Arrays | None,
-    kind: own.ModelClass | None,
-    own_optax: OwnOptax,
-) -> TrainedModel:
-    reopened = functools.cache(
-        lambda: opening.begun_run(folder, run, settings, arrays, kind, own_optax)
+def start(request: Config, arrays: Arrays | None) -> Ready:
+    """Settles all that the request leaves open, and draws splits that are new to the model."""
+    defaults = request.model_defaults()  # They are recorded, so that editing one changes no run.
+    request, inherited = request.replace(defaults), transfer.inherited_options(request)
+    options = dataclasses.replace(request.data, **inherited)
+    source = options.source if arrays is None else arrays
+    lineage = Lineage.of_parents(request, source)
+    check = functools.partial(require_trainable, request)
+    dataset = data.open_dataset(source, options, check=check, ancestors=lineage.ancestors)
+    drawn = [split for split in (dataset.validation, dataset.test) if split]
+    if lineage.may_hide_seen(source) and any(s.is_drawn_with(dataset.train) for s in drawn):
+        raise UserError(
+            f"An earlier run of this model trained on {source}, which has changed since, and that "
+            "run does not record its images. So none can be held out.\nPut that data back as it "
+            "was and the new data in another place, or give it validation and test splits of new "
+            "images."
+        )
+    checksums = {key: transfer.parent_checksum(getattr(request, key)) for key in PARENT_KEYS}
+    run = Run(
+        request,
+        dataset.class_names,
+        dataset.preprocessing,
+        dataset.train.fingerprint(),
+        arrays is not None,
+        inherited,
+        defaulted_fields=tuple(sorted(key.removeprefix("model.") for key in defaults)),
+        parent_checksums={key: found for key, found in checksums.items() if found is not None},
     )
-    has_moved = bool(changes.differences(run.config, settings))
-    if arrays is not None or has_moved or same_training.lacks_probe(folder, kind):
-        reopened()
-    log.info("%s is already finished. To train again, give another --workdir.", folder.path)
-    trained = load(folder.path, model=kind)
-    if old_results.may_count_seen(folder):
-        old_results.rescore(folder, trained, reopened)
-    return trained
+    if request.code.optimiser or request.code.schedule:
+        total_steps = request.epochs * loop.epoch_steps(request, dataset)
+        run = dataclasses.replace(run, optimiser_probe=probes.optimiser_probe(run, total_steps))
+    return Ready(run, dataset, lineage)
 
 
-def _score(
-    folder: WorkFolder, run: Run, kind: own.ModelClass | None, history: History, test: Selection
-) -> TrainedModel:
-    checkpoints = Checkpoints(folder.checkpoints)
-    best = checkpoints.agreed(lambda: checkpoints.best(history))
-    assert best is not None
-    trained = TrainedModel(run, best, history, folder.path, kind)
+# Resume
+
+
+def begun_run(folder: WorkFolder, request: Config) -> Run | None:
+    """The folder's run, with the request's code and paths, if the request is for that same run.
+
+    None where there is no run, or one that never reached a checkpoint and so has nothing to lose.
+    """
+    if not folder.has_run():
+        if folder.checkpoints.folder.exists() or folder.has_progress():
+            raise UserError(f"{folder.path} holds something else. Give another --workdir.")
+        return None
+    run = folder.read_run()
+    if not folder.has_progress():
+        return None
+    folder.require_checkpoint()
+
+    changes = run.changes(request)
+    if changes and not configs.is_move(changes):
+        raise UserError(
+            f"{folder.path} holds a run with another config: {configs.describe(changes)}.\n"
+            "Use the old values to resume it, or give another --workdir."
+        )
+    for key, (then, now) in run.changes(request, keeps_defaults=False).items():
+        if key not in changes:
+            log.warning(
+                "The run keeps %s=%r, the default that it began with. To train with %r, give "
+                "another --workdir.",
+                *(key, then, now),
+            )
+    given = request.flat()
+    movable = {key: given[key] for key in (*changes, *configs.INCIDENTAL_KEYS, "model.name")}
+    run = dataclasses.replace(run, request=run.request.replace(movable)).with_code(request.code)
+
+    _require_same_parents(folder, run)
+    if request.code.model:
+        probes.require_same_model(run, folder.checkpoints.latest(), folder.path, trains=True)
+    probes.require_same_optimiser(run, folder.path)
+    return run
+
+
+def _require_same_parents(folder: WorkFolder, run: Run) -> None:
+    """A parent may be gone. One that is there is the one that the user means."""
+    # A run that resumes has no more use for `init_from`, which may have trained on since.
+    is_finished = folder.read_result() is not None
+    for key, then in run.parent_checksums.items():
+        name = getattr(run.config, key)
+        if (is_finished or key == "teacher") and transfer.parent_checksum(name) not in (None, then):
+            raise UserError(
+                f"The {key} {name} has other weights than when {folder.path} began.\n"
+                "Put the old ones back, or give another --workdir."
+            )
+
+
+def resume(folder: WorkFolder, run: Run, arrays: Arrays | None) -> Ready:
+    """The data may be anywhere, and in any format, if it gives the same examples in order."""
+    source = run.config.data.source if arrays is None else arrays
+    lineage = Lineage.read(folder) or Lineage.of_parents(run.config, source)
+    check = functools.partial(require_trainable, run.config, is_begun=True)
+    dataset = leakage.reopen(run, source, lineage, None if folder.read_result() else check)
+    moves = _moves(folder, run)
+    if fault := _data_change(run, Manifest.read(folder), dataset, has_moved=bool(moves)):
+        where = f" ({configs.describe(moves)})" if moves else ""
+        raise UserError(
+            f"The {fault} changed since {folder.path} began{where}.\n"
+            "Use the old data to resume, or give another --workdir."
+        )
+    dataset = dataclasses.replace(dataset, preprocessing=run.preprocessing)
+    if _lacks_probe(folder, run):
+        _require_recorded_loss(folder, run, dataset)
+    return Ready(dataclasses.replace(run, source_is_arrays=arrays is not None), dataset, lineage)
+
+
+def is_told_by_data(folder: WorkFolder, run: Run) -> bool:
+    """Whether only `resume`, which opens the data, can show that this is the folder's run."""
+    return bool(_moves(folder, run)) or _lacks_probe(folder, run)
+
+
+def _moves(folder: WorkFolder, run: Run) -> configs.Changes:
+    return configs.differences(folder.read_run().request.flat(), run.request.flat())
+
+
+def _lacks_probe(folder: WorkFolder, run: Run) -> bool:
+    return bool(run.config.code.model) and not folder.checkpoints.has_probe()
+
+
+def _data_change(run: Run, then: Manifest | None, dataset: data.Dataset, has_moved: bool) -> str:
+    if dataset.class_names != run.class_names:
+        names = sorted(set(dataset.class_names) ^ set(run.class_names))
+        return f"classes ({', '.join(map(repr, names[:4])) or 'their order'}) have"
+    if then is None:
+        return "" if Manifest.rebuilt(run, dataset) else "training data has"
+    splits = dataset.train, dataset.validation, dataset.test
+    for role, split in zip(Manifest._fields, splits, strict=True):
+        # Training does not depend on the test split, so that may be mended where it is.
+        if (role != TEST or has_moved) and not then.matches(role, split):
+            return f"{role} data has"
+    return ""
+
+
+def _require_recorded_loss(folder: WorkFolder, run: Run, dataset: data.Dataset) -> None:
+    """A checkpoint of an earlier format has no probe, but its loss on the data is on record."""
+    history, result = folder.read_history(), folder.read_result()
+    best = folder.best_checkpoint()
+    epoch = next((epoch for epoch in history if epoch["step"] == best.step), {})
+    if dataset.validation and "validation_loss" in epoch:
+        split, then = dataset.validation, epoch["validation_loss"]
+    elif result and result["step"] == best.step:
+        split, then = dataset.test, result.get("whole_split", result)["loss"]
+    else:
+        return
+    now = score(TrainedModel(run, best, history, folder), split).loss
+    if not math.isclose(now, then, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-4):
+        raise probes.changed_model(run, "losses", folder.path)
+
+
+# Fit
+
+
+def _fit(
+    folder: WorkFolder, ready: Ready, teacher: TrainedModel | None, is_begun: bool
+) -> tuple[History, Selection]:
+    """Records the run and trains it. Returns each epoch's metrics, and what is to be tested."""
+    run, manifest = ready.run, Manifest.of(ready.dataset)
+    config, lineage = run.config, ready.lineage.with_own(manifest, run.preprocessing)
+    dataset, test = _held_out(run, ready.dataset, lineage)
+    teaching = transfer.as_teacher(teacher, dataset) if teacher else None
+    first: Checkpoint | dict[str, Any]
+    if is_begun:
+        first = _rewind(folder)
+    else:
+        first = transfer.starting_weights(config, run.preprocessing.shape, run.class_names)
+        if config.init_from and run.inherited:
+            log.info("Its preprocessing carries over, but for the data keys that are set.")
+
+    with devices.all_or_none():
+        if devices.is_leader():
+            records = {MANIFEST: manifest.to_bytes(), LINEAGE: lineage.to_bytes()}
+            write_files({folder.path / name: content for name, content in records.items()})
+            if not is_begun or _moves(folder, run):
+                folder.write_run(run)
+    _announce(config, dataset, folder)
+    if config.code.model:
+        probes.forget_compiled_code()
+    history = loop.Loop(run, dataset, folder, first, teaching).run()
+    devices.wait_for_leader()
+    return history, test
+
+
+def _held_out(run: Run, dataset: data.Dataset, lineage: Lineage) -> tuple[data.Dataset, Selection]:
+    """The data with only unseen images to validate on, and what is to be tested."""
+    if dataset.validation and run.keeps_out_seen:
+        validation = Selection.of(dataset.validation, lineage, VALIDATION, is_benchmark=False)
+        validation.announce(VALIDATION, run.class_names)
+        dataset = dataclasses.replace(dataset, validation=validation.unseen() or None)
+    if run.config.patience and dataset.validation is None:
+        raise UserError(
+            "--config.patience needs validation images that nothing has trained on. Raise "
+            "--config.data.validation_fraction, or add images."
+        )
+    test = Selection.of(dataset.test, lineage, TEST, is_benchmark=True)
+    test.announce(TEST, run.class_names)
+    return dataset, test
+
+
+def _rewind(folder: WorkFolder) -> Checkpoint:
+    """The newest whole checkpoint, the same in every process, with the folder set back to it."""
+    checkpoints = folder.checkpoints
+    latest = checkpoints.agreed(checkpoints.latest)
+    with devices.all_or_none():
+        if devices.is_leader():
+            checkpoints.set_aside_after(latest.step)
+            checkpoints.prune(latest.history)
+    log.info("Resuming from step %d.", latest.step)
+    return latest
+
+
+def _announce(config: Config, dataset: data.Dataset, folder: WorkFolder) -> None:
+    log.info(
+        "Training %s on %s images of %s in %d classes, with %d × %s, in %s.",
+        *(config.model.name, f"{len(dataset.train):,}"),
+        *("×".join(map(str, dataset.preprocessing.shape)), len(dataset.class_names)),
+        *(jax.device_count(), jax.devices()[0].device_kind, folder.path),
+    )
+    values, kinds = config.flat(), _AUGMENTATIONS | _MIXING
+    used = [f"{name} ({key}={values[key]})" for key, name in kinds.items() if values[key]]
+    log.info("Augmentation: %s.", ", ".join(used) or "none")
+    if jax.devices()[0].platform == "cpu" and not library.in_use():
+        log.info("Using the slower JAX backends, because %s.", library.why_absent())
+
+
+# Finish
+
+
+def _finish(folder: WorkFolder, run: Run, history: History, test: Selection) -> TrainedModel:
+    """Scores the best epoch on the test split, and writes the result, which ends the run."""
+    best = folder.checkpoints.agreed(lambda: folder.checkpoints.best(history))
+    trained = TrainedModel(run, best, history, folder)
     scored = score_unseen(trained, test)
     if caution := scored.caution():
-        log.warning("%s\n%s", caution, notices.advice(run.config))
+        log.warning("%s\n%s", caution, _advice(run.config))
     pictures = sheets(trained, scored.split or test.split) if devices.is_leader() else {}
     trained.result = scored.summary() | {
         "pictures": list(pictures),
         "step": best.step,
         "epoch": len(best.history),
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(trained.variables["params"])),
+        "parameters": parameter_count(trained.variables),
         "images_per_second": statistics.median(epoch["images_per_second"] for epoch in history),
     }
     if devices.is_leader():
@@ -230,3 +394,72 @@ def _score(
             write_files({folder.path / f"{name}.png": picture.getvalue()})
         folder.write_result(trained.result)
     return trained
+
+
+def _advice(config: Config) -> str:
+    """For a model that does no better than chance."""
+    weigh = " or, if classes are rare, set class_weights=balanced"
+    weigh = "" if config.class_weights else weigh
+    used = {key: name for key, name in _AUGMENTATIONS.items() if config.flat()[key]}
+    if not used:
+        return f"Train for longer{weigh}."
+    flags = " ".join(f"--config.{key}=0" for key in used)
+    return (
+        f"This run used {' and '.join(used.values())}. If that can turn one class into another, as "
+        f"a flip turns b into d, set {flags}. Otherwise train for longer{weigh}."
+    )
+
+
+def _finished(folder: WorkFolder, run: Run, arrays: Arrays | None) -> TrainedModel:
+    """It needs its data only to be told from another run, or if its result is known to be wrong."""
+    must_open = arrays is not None or is_told_by_data(folder, run)
+    ready = resume(folder, run, arrays) if must_open else None
+    log.info("%s is already finished. To train again, give another --workdir.", folder.path)
+    trained = opened(run, folder.best_checkpoint(), folder)
+    if may_count_seen(folder):
+        try:
+            _rescore(folder, trained, ready or resume(folder, run, arrays))
+        except UserError as error:
+            cause = str(error).splitlines()[0]
+            if _counts_seen(folder):
+                raise UserError(
+                    f"The result of {folder.path} counts images that were used in training, and "
+                    f"cannot be scored again. {cause}\n"
+                    "Put the data back, or name other data with eval --data."
+                ) from None
+            log.warning("Its result may count images that were used in training. %s", cause)
+    return trained
+
+
+def may_count_seen(folder: WorkFolder) -> bool:
+    """Whether the result is of a run that did not keep out seen images, and may have any."""
+    run, result = folder.read_run(), folder.read_result()
+    if run.keeps_out_seen or result is None or "whole_split" in result:
+        return False
+    has_parents = any(getattr(run.config, key) for key in PARENT_KEYS)
+    return has_parents or Manifest.read(folder) is None or _counts_seen(folder)
+
+
+def _counts_seen(folder: WorkFolder) -> bool:
+    """Whether the records of the run and of its ancestors prove it."""
+    manifest = Manifest.read(folder)
+    if manifest is None:
+        return False
+    records = Lineage.rebuilt(folder.read_run(), manifest, None).seen
+    used = np.concatenate([part for seen in records for part in (seen.training, seen.validation)])
+    return bool(np.isin(manifest.test[:, 0], used).any())
+
+
+def _rescore(folder: WorkFolder, trained: TrainedModel, ready: Ready) -> None:
+    """The old figures become those of the ``whole_split``, so none is lost."""
+    run, dataset, lineage = ready
+    manifest = Manifest.read(folder) or Manifest.of(dataset)
+    if not manifest.matches(TEST, dataset.test):
+        raise UserError("Its test images have changed.")
+    test = Selection.of(dataset.test, lineage.with_own(manifest, run.preprocessing), TEST, True)
+    if trained.result and test.seen.any():
+        summary = score_unseen(trained, test).summary()
+        old = {key: trained.result.get(key, now) for key, now in summary["whole_split"].items()}
+        trained.result |= summary | {"whole_split": old}
+        if devices.is_leader():
+            folder.write_result(trained.result)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,28 +12,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from PIL import Image
 
 from hyperjax import data, inference
 from hyperjax.data import TEST, VALIDATION, user_path
 from hyperjax.errors import UserError
-from hyperjax.models import classifier, own
-from hyperjax.training import devices, shipped, tuned_paths
-from hyperjax.training.building import require_model_fits
+from hyperjax.files import json_bytes, write_files
+from hyperjax.models import classifier, custom
+from hyperjax.training import devices, evaluation, probes
 from hyperjax.training.checkpoints import Checkpoint, History, require_same_shapes
-from hyperjax.training.evaluation import Evaluation, evaluate
-from hyperjax.training.feeding import Feeder
-from hyperjax.training.files import json_bytes, write_files
-from hyperjax.training.held_out import INCLUDE_SEEN, HeldOut, Selection
-from hyperjax.training.lineage import Lineage
-from hyperjax.training.model_fields import without_removed
-from hyperjax.training.own_code import require_same_model
-from hyperjax.training.probes import ModelProbe
-from hyperjax.training.workdir import Run, WorkFolder
-from hyperjax.weights import formats, onnx_files, portable, tensor_files
+from hyperjax.training.evaluation import Evaluation
+from hyperjax.training.leakage import INCLUDE_SEEN, HeldOut, Selection
+from hyperjax.training.validate import variable_shapes
+from hyperjax.training.workdir import Export, Run, Stored, WorkFolder, following, stored_at
+from hyperjax.weights import export, onnx_files, tensor_files
 
 log = logging.getLogger("hyperjax")
 # Inputs are padded to one of these, so that few shapes are ever compiled.
 _BATCH_SIZES = (1, 32)
+Overrides = Mapping[str, Any] | None
 
 
 class TrainedModel:
@@ -42,11 +38,11 @@ class TrainedModel:
 
     Attributes:
         model: The Flax module.
-        variables: Its variables, as NumPy arrays. With ``ema``, their average.
+        variables: Its variables, as NumPy arrays. With ``ema``, their moving average.
         step: The step that they are from.
         class_names: The classes, in the order of the scores.
         preprocessing: How an image becomes the model's input.
-        config: The resolved config, as nested dicts.
+        config: The config with all that it inherited, as nested dicts.
         history: The metrics of each epoch.
         result: The figures on the test split, or None while the run is unfinished.
         workdir: The work folder, if there is one.
@@ -56,41 +52,34 @@ class TrainedModel:
     """
 
     def __init__(
-        self,
-        run: Run,
-        checkpoint: Checkpoint,
-        history: History,
-        workdir: Path | None,
-        kind: own.ModelClass | None = None,
-        lineage: Lineage | None = None,
+        self, run: Run, checkpoint: Checkpoint, history: History, stored: Stored | None = None
     ) -> None:
-        self.model = run.model(kind)
-        self.variables: dict[str, Any] = checkpoint.variables()
-        if workdir is None and kind is None:  # A file may have been edited.
-            shapes = require_model_fits(self.model, run.preprocessing.shape)
-            require_same_shapes(self.variables, shapes)
-        self.step = checkpoint.step
+        self.model, self.variables, self.step = (
+            run.build_model(),
+            checkpoint.variables(),
+            checkpoint.step,
+        )
         self.class_names, self.preprocessing = run.class_names, run.preprocessing
-        self.config, self.history = without_removed(run.config, kind), history
+        self.config, self.history = run.config.to_dict(), history
         self.result: dict[str, Any] | None = None
-        self.workdir, self._run, self._probe = workdir, run, checkpoint.probe
-        folder = WorkFolder(workdir) if workdir else None
-        records = (folder.read_roster(), folder.read_lineage()) if folder else (None, lineage)
-        self._held_out = HeldOut(run, *records)
-        self._paths = tuned_paths.read(workdir) if workdir else {}
+        self.workdir = stored.path if isinstance(stored, WorkFolder) else None
+        self._run, self._has_probe = run, bool(checkpoint.probe)
+        self._held_out = HeldOut(run, stored)
+        self._tuned = stored.read_tuned() if stored else {}
         self._prepared: dict[int, Callable[[ArrayLike], jax.Array]] = {}
 
-    def scores(self, images: Any) -> np.ndarray:
+    def scores(self, images: Any, *, overrides: Overrides = None) -> np.ndarray:
         """``(images, classes)`` in [0, 1]: probabilities, or the lengths of class capsules.
 
         ``images`` is one array with a batch axis, or a list of paths, Pillow images and arrays.
-        They get the preprocessing of the test split.
+        They get the preprocessing of the test split. ``overrides`` say how they are stored, where
+        that differs from the run's data, as in ``{"data.pixel_range": (0, 4095)}``.
         """
-        pixels = data.read_images(images, self.preprocessing)
+        pixels = data.read_images(images, self.preprocessing, data_options(self, overrides))
         size = _BATCH_SIZES[len(pixels) > _BATCH_SIZES[0]]
         if size not in self._prepared:
             example = jnp.zeros((size, *self.preprocessing.shape))
-            with tuned_paths.following(self._paths):
+            with following(self._tuned):
                 self._prepared[size] = inference.prepare(
                     self.model,
                     self.variables,
@@ -102,20 +91,23 @@ class TrainedModel:
         for start in range(0, len(pixels), size):
             batch = pixels[start : start + size]
             padded = np.resize(batch, (size, *batch.shape[1:]))
-            with tuned_paths.following(self._paths):
+            with following(self._tuned):
                 found = self._prepared[size](self._inputs(padded))
             scores[start : start + size] = np.asarray(found)[: len(batch)]
         return scores
 
-    def predict(self, images: Any) -> list[str]:
+    def predict(self, images: Any, *, overrides: Overrides = None) -> list[str]:
         """The name of each image's best class. See `scores`."""
-        return [self.class_names[best] for best in self.scores(images).argmax(-1)]
+        return [
+            self.class_names[best] for best in self.scores(images, overrides=overrides).argmax(-1)
+        ]
 
     def evaluate(
         self,
         source: str | os.PathLike[str] | Mapping[str, ArrayLike] | data.Split | None = None,
         *,
         include_seen: bool = False,
+        overrides: Overrides = None,
     ) -> Evaluation:
         """Scores a source's test split, or all of it where it has no splits.
 
@@ -123,9 +115,15 @@ class TrainedModel:
 
         Images that the run, its ``init_from`` or its ``teacher`` trained or validated on are left
         out, unless you ``include_seen``. It is an error if that leaves none.
+
+        ``overrides`` are the ``data.`` keys that describe ``source``, such as its columns.
         """
-        held_out = self._held_out
-        selection = held_out.own(TEST) if source is None else held_out.other(source, include_seen)
+        if source is not None:
+            selection = self._held_out.other(source, data_options(self, overrides), include_seen)
+        elif overrides:
+            raise UserError(f"{min(overrides)} describes other data. Name that with --data.")
+        else:
+            selection = self._held_out.own(TEST)
         return self._evaluate(selection, include_seen)
 
     def evaluate_validation(self) -> Evaluation:
@@ -160,12 +158,12 @@ class TrainedModel:
         like the graph, with that metadata beside it in ``path.json``.
         """
         file = user_path(path)
-        kind = formats.named_by(file, real)
+        kind = export.format_of(file, real)
         preprocessing = dataclasses.asdict(self.preprocessing)
         description = {"class_names": self.class_names, "preprocessing": preprocessing}
         metadata = {key: json.dumps(value) for key, value in description.items()}
-        trial = _random_examples(self.preprocessing)
-        of_inputs = portable.scores_function(self.model, self.variables)
+        trial = probes.noise_examples(self.preprocessing)
+        of_inputs = export.scores_function(self.model, self.variables)
 
         def scores(images: jax.Array) -> jax.Array:
             return of_inputs(self._inputs(images))
@@ -173,20 +171,19 @@ class TrainedModel:
         if kind == "onnx":
             files = {file: onnx_files.to_bytes(scores, trial, metadata)}
         elif kind == "safetensors":
-            metadata |= shipped.as_metadata(self._held_out.lineage())
+            metadata |= Export.lineage_metadata(self._held_out.lineage().to_bytes())
             files = {file: self._real_weights(metadata) if real else self._weights(metadata, file)}
         else:
-            files = {file: portable.to_bytes(scores, trial)}
+            files = {file: export.to_jax_export(scores, trial)}
             files[Path(f"{file}.json")] = json_bytes(description)
         file.parent.mkdir(parents=True, exist_ok=True)
         write_files(files)
 
     def _weights(self, metadata: Mapping[str, str], file: Path) -> bytes:
-        checkpoint = Checkpoint(self.step, {"variables": self.variables}, self.history)
-        if self._probe:  # The user may have changed the variables.
-            probe = ModelProbe(self.model, self.preprocessing, len(self.class_names))
-            checkpoint = checkpoint._replace(probe=probe.measure(self.variables))
-        return shipped.Shipped(self._run, checkpoint, self.result).to_bytes(metadata, file)
+        # The probe is measured again, since the user may have changed the variables.
+        probe = probes.ModelProbe(self._run).measure(self.variables) if self._has_probe else None
+        checkpoint = Checkpoint(self.step, {"variables": self.variables}, self.history, probe)
+        return Export(file).to_bytes(self._run, checkpoint, self.result, metadata)
 
     def _real_weights(self, metadata: Mapping[str, str]) -> bytes:
         from hyperjax.weights import torch_export  # It loads NNX.
@@ -198,18 +195,23 @@ class TrainedModel:
         return self.preprocessing.normalise(self.preprocessing.as_values(jnp.asarray(images)))
 
 
+def data_options(trained: TrainedModel, overrides: Overrides) -> data.Options:
+    """What reads other data than the run's own."""
+    given = {key.removeprefix("data."): value for key, value in (overrides or {}).items()}
+    return trained._run.config.data.for_evaluation(**given)
+
+
 def score(trained: TrainedModel, split: data.Split) -> Evaluation:
     """Of every image, seen or not."""
-    batch_size = math.ceil(trained.config["batch_size"] / trained.config["accumulate"])
     variables = devices.replicate(trained.variables)
-    with tuned_paths.following(trained._paths):
-        return evaluate(
+    with following(trained._tuned):
+        return evaluation.evaluate(
             trained.model,
             variables,
             trained.preprocessing,
             trained.class_names,
-            Feeder(split),
-            batch_size,
+            devices.Feeder(split),
+            trained._run.config.microbatch_size,
         )
 
 
@@ -222,21 +224,19 @@ def score_unseen(trained: TrainedModel, selection: Selection) -> Evaluation:
     return Evaluation(selection.unseen(), whole.class_names, scores, losses, whole)
 
 
-def _random_examples(preprocessing: data.Preprocessing) -> np.ndarray:
-    """A few with values like the data's, so that the scores are not saturated."""
-    noise = np.random.default_rng(0).random((3, *preprocessing.shape), np.float32)
-    if preprocessing.dtype == "uint8":
-        return (255 * noise).astype(np.uint8)
-    low, high = np.array(preprocessing.value_ranges or [(0, 1)], np.float32).T
-    return low + (high - low) * noise
+def sheets(trained: TrainedModel, split: data.Split) -> dict[str, Image.Image]:
+    classes = len(trained.class_names)
+    return evaluation.sheets(
+        trained.model, trained.variables, trained.preprocessing, classes, split
+    )
 
 
-def load(workdir: str | os.PathLike[str], *, model: own.ModelLike | None = None) -> TrainedModel:
+def load(workdir: str | os.PathLike[str], *, model: custom.ModelLike | None = None) -> TrainedModel:
     """Opens a work folder at its best epoch by validation or, without validation, its latest.
 
     ``workdir`` may also be a ``.safetensors`` file that `TrainedModel.export` wrote.
 
-    A run of your own model opens only with that ``model`` again: the class, or ``"net.py:Net"``.
+    A run of a custom model opens only with that ``model`` again: the class, or ``"net.py:Net"``.
 
     >>> model = hj.load(stored_run)
     >>> model.class_names
@@ -244,17 +244,19 @@ def load(workdir: str | os.PathLike[str], *, model: own.ModelLike | None = None)
     >>> model.predict(np.full((1, 12, 12), 230, np.uint8))
     ['light']
     """
-    if shipped.is_named_so(path := user_path(workdir)):
-        run, best, result = shipped.read(path)
-        kind = run.model_class(model)
-        require_same_model(run, best, kind, path, trains=False)
-        trained = TrainedModel(run, best, best.history, None, kind, shipped.lineage_of(path))
-    else:
-        folder = WorkFolder(path)
-        run = folder.read_run()
-        kind, best, result = run.model_class(model), folder.best_checkpoint(), folder.read_result()
-        require_same_model(run, best, kind, path, trains=False)
-        trained = TrainedModel(run, best, folder.read_history(), path, kind)
+    stored = stored_at(workdir)
+    run = stored.read_run().with_model(model)
+    best = stored.best_checkpoint()
+    if run.config.code.model:
+        probes.require_same_model(run, best, stored.path, trains=False)
+    elif isinstance(stored, Export):  # A file may have been edited.
+        shapes = variable_shapes(run.build_model(), run.preprocessing.shape)
+        require_same_shapes(best.variables(), shapes)
+    return opened(run, best, stored)
+
+
+def opened(run: Run, best: Checkpoint, stored: Stored) -> TrainedModel:
+    trained, result = TrainedModel(run, best, stored.read_history(), stored), stored.read_result()
     if result and result["step"] == best.step:  # Where that checkpoint is lost, these are others.
         trained.result = result
     return trained

@@ -1,52 +1,53 @@
-"""A work folder's own files. docs/work-folder.md describes the format."""
+"""How a run is stored: a work folder, or one exported file. See docs/work-folder.md."""
 
+import base64
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
-import struct
+import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
 import flax.linen as nn
+import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import hyperjax
-from hyperjax.data import (
-    Dataset,
-    Options,
-    Preprocessing,
-    RunOptions,
-    SourceLike,
-    open_dataset,
-    user_path,
-)
+from hyperjax import files
+from hyperjax.backends import autotuning, default_device
+from hyperjax.data import Preprocessing, user_path
 from hyperjax.errors import UserError
-from hyperjax.models import own
-from hyperjax.training.building import create_model
-from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, is_epoch
-from hyperjax.training.files import append, write_files, write_json, write_log
-from hyperjax.training.lineage import Lineage
+from hyperjax.models import custom
+from hyperjax.training import config as configs
+from hyperjax.training import devices
+from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, checksum_of, is_epoch
+from hyperjax.training.config import Code, Config
 from hyperjax.training.migration import migrate
-from hyperjax.training.model_fields import without_removed
-from hyperjax.training.roster import Roster
-from hyperjax.training.settings import Settings, completed
+from hyperjax.weights import tensor_files
 
 log = logging.getLogger("hyperjax")
 FORMAT_VERSION = 3
-PARENTS = ("init_from", "teacher")
+MANIFEST, LINEAGE = "examples.npz", "seen.npz"
+Result = dict[str, Any]
+Tuned = dict[str, dict[str, str]]  # For each kind of device, each layer's method.
 _Record = TypeVar("_Record")
+_RUN_KEY, _LINEAGE_KEY = "hyperjax", "hyperjax_seen"  # In an export's metadata.
+_LONGEST_LINEAGE = 80_000_000  # A safetensors header ends at 100 MB. This is 7 million images.
+_POLL_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What ``run.json`` says. docs/work-folder.md explains each field."""
+    """What ``run.json`` says. The ``request`` is its config, before anything is ``inherited``."""
 
-    config: Settings
+    request: Config
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
     data_fingerprint: str
@@ -58,21 +59,21 @@ class Run:
     optimiser_probe: dict[str, Any] | None = None
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], place: Path) -> "Run":
+    def from_json(cls, stored: dict[str, Any], path: Path) -> "Run":
         if stored["format_version"] > FORMAT_VERSION:
             raise UserError(
-                f"{place} has format version {stored['format_version']}, and this hyperjax "
+                f"{path} has format version {stored['format_version']}, and this hyperjax "
                 f"reads up to {FORMAT_VERSION}. Upgrade hyperjax."
             )
         is_sealed = "model_checksum" in stored or stored["format_version"] >= 3
-        if is_sealed and stored["model_checksum"] != _checksum(stored):
+        if is_sealed and stored["model_checksum"] != _model_checksum(stored):
             raise UserError(
-                f"{place} is damaged: its classes, preprocessing or model options differ from "
+                f"{path} is damaged: its classes, preprocessing or model options differ from "
                 "their checksum. Restore it."
             )
         stored = migrate(stored)
         return cls(
-            completed(stored["config"]),  # Keys newer than the folder get their defaults.
+            Config.of(stored["config"]),  # Keys newer than the folder get their defaults.
             tuple(stored["class_names"]),
             Preprocessing(**stored["preprocessing"]),
             stored["data_fingerprint"],
@@ -84,53 +85,80 @@ class Run:
             stored.get("optimiser_probe"),
         )
 
-    def as_stored(self) -> dict[str, Any]:
-        versions = {"format_version": FORMAT_VERSION, "hyperjax_version": hyperjax.__version__}
-        stored = versions | dataclasses.asdict(self)
-        return stored | {"model_checksum": _checksum(stored)}
+    def to_json(self) -> dict[str, Any]:
+        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "hyperjax_version": hyperjax.__version__,
+            "config": stored.pop("request").to_dict(),
+            **stored,
+            "preprocessing": dataclasses.asdict(self.preprocessing),
+        }
+        return stored | {"model_checksum": _model_checksum(stored)}
 
-    def open_dataset(
-        self,
-        source: SourceLike,
-        lineage: Lineage,
-        settings: Settings | None = None,
-        check: Callable[[tuple[int, ...], int], None] | None = None,
-    ) -> Dataset:
-        """``source``, split as this run split it. ``settings`` are those that it resumes with."""
-        ancestors = lineage.ancestors if self.keeps_out_seen else None
-        return open_dataset(source, self.data_options(settings), check=check, ancestors=ancestors)
+    @functools.cached_property
+    def config(self) -> Config:
+        """What the run trains with, less any field that a custom model has lost since."""
+        config = self.request.replace({f"model.{name}": None for name in self._lost_fields()})
+        return dataclasses.replace(config, data=dataclasses.replace(config.data, **self.inherited))
 
-    def data_options(self, settings: Settings | None = None) -> Options:
-        """What reads data as this run did. ``settings`` are those that it resumes with."""
-        kept = {"fixed_statistics": self.config["data"]["fixed_statistics"]}
-        values = (settings or self.config)["data"] | kept | self.inherited
-        return RunOptions(**values, pixel_ranges=self.preprocessing.pixel_ranges)
+    def build_model(self) -> nn.Module:
+        return self.config.build_model(len(self.class_names))
 
-    def model(self, kind: own.ModelClass | None) -> nn.Module:
-        return create_model(without_removed(self.config, kind), len(self.class_names), kind)
+    def with_code(self, code: Code) -> "Run":
+        return dataclasses.replace(self, request=dataclasses.replace(self.request, code=code))
 
-    def model_class(self, named: own.ModelLike | None) -> own.ModelClass | None:
-        """The class that the user ``named``, if the run has need of one.
+    def with_model(self, named: custom.ModelLike | None) -> "Run":
+        """With the class that the user ``named``, if the run needs one.
 
         A folder may come from anyone, so the name that it holds is never imported.
         """
-        name = self.config["model"]["name"]
-        if not own.is_own(name):
+        name = self.request.model.name
+        if not self.request.model.is_custom:
             if named not in (None, name):
                 raise UserError(f"This run's model is hyperjax's {name}, so name no other.")
-            return None
+            return self
         if named is None:
             raise UserError(
-                f"This run has a model of your own, {name!r}, and a work folder never runs code on "
-                "its own say.\nIf you trust that code, name it again: --model=FILE.py:CLASS, or "
-                "model= in Python."
+                f"This run has a custom model, {name!r}, and loading never imports code.\nIf you "
+                "trust that code, name it again: --model=FILE.py:CLASS, or model= in Python."
             )
-        if own.class_name(own.name_of(named)) != own.class_name(name):
-            raise UserError(f"This run's model is {name!r}, and not {own.name_of(named)!r}.")
-        return own.find(named)
+        if custom.class_name(custom.name_of(named)) != custom.class_name(name):
+            raise UserError(f"This run's model is {name!r}, and not {custom.name_of(named)!r}.")
+        return self.with_code(Code(custom.find(named)))
+
+    def changes(self, request: Config, *, keeps_defaults: bool = True) -> configs.Changes:
+        """How ``request`` differs from this run's.
+
+        A field that a custom model has gained or lost is no change: what it computes decides. Nor
+        is an edited default if the run ``keeps_defaults``, or a key that spells out what the run
+        inherited.
+        """
+        then, resolved, now = self.request.flat(), self.config.flat(), request.flat()
+        if not self.request.default_preprocessing:  # The run may have spelt its values out.
+            preset = configs.PREPROCESSING.get(request.default_preprocessing, {})
+            defaults = Config().flat()
+            now |= {key: value for key, value in preset.items() if now[key] == defaults[key]}
+            now["default_preprocessing"] = ""
+        if request.code.model and custom.class_name(then["model.name"]) == custom.class_name(
+            now["model.name"]
+        ):
+            kept = self.with_code(request.code)._lost_fields()
+            kept += self.defaulted_fields if keeps_defaults else ()
+            filled = {key: x for key, x in request.model_defaults().items() if key in then}
+            now = filled | {f"model.{name}": then[f"model.{name}"] for name in kept} | now
+        changes = configs.differences(then, now)
+        spelt_out = {
+            key for key in changes if key.startswith("data.") and now[key] == resolved[key]
+        }
+        return {key: change for key, change in changes.items() if key not in spelt_out}
+
+    def _lost_fields(self) -> tuple[str, ...]:
+        kind, options = self.request.code.model, self.request.model.options
+        return tuple(options.keys() - custom.fields(kind).keys()) if kind else ()
 
 
-def _checksum(stored: dict[str, Any]) -> int:
+def _model_checksum(stored: dict[str, Any]) -> int:
     """Of all that turns the weights into a prediction."""
     options = {key: value for key, value in stored["config"]["model"].items() if key != "name"}
     parts = [stored["class_names"], stored["preprocessing"], options]
@@ -138,11 +166,11 @@ def _checksum(stored: dict[str, Any]) -> int:
 
 
 class WorkFolder:
-    """Reads and writes everything in a work folder but the checkpoints."""
+    """Reads and writes a work folder."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = user_path(path)
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def has_run(self) -> bool:
         return (self.path / "run.json").exists()
@@ -152,21 +180,21 @@ class WorkFolder:
         metrics = self.path / "metrics.jsonl"
         is_logged = metrics.exists() and metrics.stat().st_size > 0
         is_scored = (self.path / "result.json").exists()
-        return is_logged or is_scored or bool(Checkpoints(self.checkpoints).steps())
+        return is_logged or is_scored or bool(self.checkpoints.steps())
 
     def require_checkpoint(self) -> None:
-        if Checkpoints(self.checkpoints).steps():
+        if self.checkpoints.steps():
             return
         if not self.has_progress():
             raise UserError(f"{self.path} has no checkpoint yet. Wait for its first epoch to end.")
         raise UserError(
-            f"{self.path} has trained, but its checkpoints are gone. Restore {self.checkpoints}.\n"
-            "To train anew, give another --workdir or delete this one."
+            f"{self.path} has trained, but its checkpoints are gone. Restore "
+            f"{self.checkpoints.folder}.\nTo train anew, give another --workdir or delete this one."
         )
 
     def best_checkpoint(self) -> Checkpoint:
         self.require_checkpoint()
-        return Checkpoints(self.checkpoints).best(self.read_history())
+        return self.checkpoints.best(self.read_history())
 
     def read_run(self) -> Run:
         if not self.has_run():
@@ -174,24 +202,14 @@ class WorkFolder:
                 f"{self.path} is not a work folder: it has no run.json. Give the folder that "
                 "training wrote, such as runs/quickstart."
             )
-        with reading(self.path / "run.json"):
+        with _reading(self.path / "run.json"):
             stored = json.loads((self.path / "run.json").read_text("utf-8-sig"))
-            return Run.from_stored(stored, self.path / "run.json")
+            return Run.from_json(stored, self.path / "run.json")
 
     def write_run(self, run: Run) -> None:
-        write_json(self.path / "run.json", run.as_stored())
+        files.write_json(self.path / "run.json", run.to_json())
 
-    def read_roster(self) -> Roster | None:
-        return self._read_archive("examples.npz", Roster.from_bytes)
-
-    def read_lineage(self) -> Lineage | None:
-        return self._read_archive("seen.npz", Lineage.from_bytes)
-
-    def write_examples(self, roster: Roster, lineage: Lineage) -> None:
-        files = {"examples.npz": roster.to_bytes(), "seen.npz": lineage.to_bytes()}
-        write_files({self.path / name: content for name, content in files.items()})
-
-    def _read_archive(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
+    def read_record(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
         """None where the folder has no such file, or a damaged one."""
         path = self.path / name
         if not path.exists():
@@ -203,7 +221,7 @@ class WorkFolder:
             log.warning("%s is damaged, and is ignored.", path)
             return None
 
-    def read_result(self) -> dict[str, Any] | None:
+    def read_result(self) -> Result | None:
         """The test figures of a finished run, or None."""
         path = self.path / "result.json"
         if not path.exists():
@@ -214,46 +232,235 @@ class WorkFolder:
         log.warning("%s is damaged. The command that trained the run writes it again.", path)
         return None
 
-    def write_result(self, result: dict[str, Any]) -> None:
-        write_json(self.path / "result.json", result)
+    def write_result(self, result: Result) -> None:
+        files.write_json(self.path / "result.json", result)
 
     def read_history(self) -> History:
         """The checkpoints' own. The log adds only the epochs that none of them holds."""
-        history = Checkpoints(self.checkpoints).history()
+        history = self.checkpoints.history()
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().splitlines() if path.exists() else []
         last = history[-1]["step"] if history else 0
         return history + [e for e in map(_parsed, lines) if is_epoch(e) and e["step"] > last]
 
-    def write_history(self, history: History) -> None:
-        """Writes the logs anew, so that no line is doubled or lost wherever a run was stopped."""
-        for path, content in self._logs(history).items():
-            write_log(path, content)
+    @contextlib.contextmanager
+    def logging_epochs(self, history: History) -> Iterator[Callable[[History], None]]:
+        """Sets the logs back to ``history``, so that no epoch is doubled. Yields what appends."""
+        from tensorboardX import RecordWriter
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.summary import scalar
 
-    def append_history(self, epochs: History) -> None:
-        for path, content in self._logs(epochs).items():
-            append(path, content)
+        metrics, events = self.path / "metrics.jsonl", self.path / "events.out.tfevents.hyperjax"
 
-    def _logs(self, epochs: History) -> dict[Path, bytes]:
-        lines = "".join(json.dumps(epoch) + "\n" for epoch in epochs)
-        return {
-            self.path / "metrics.jsonl": lines.encode(),
-            self.path / "events.out.tfevents.hyperjax": b"".join(_events(epochs)),
-        }
+        def append(epochs: History) -> None:
+            with files.naming(self.path):
+                files.append(metrics, "".join(json.dumps(e) + "\n" for e in epochs).encode())
+                for epoch in epochs:
+                    for key in sorted(epoch.keys() - {"step", "time"}):
+                        value = scalar(key, epoch[key])
+                        event = Event(wall_time=epoch["time"], step=epoch["step"], summary=value)
+                        writer.write(event.SerializeToString())
+                writer.flush()
 
-    def lock(self) -> filelock.AcquireReturnProxy:
-        """Makes the folder and holds it. The system frees it if the process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        # Both are emptied in place, so that a reader who has one open sees the rest. Unlike
+        # `SummaryWriter`, this writer has no thread that a full disk could end unnoticed.
+        metrics.write_bytes(b"")
+        with contextlib.closing(RecordWriter(str(events.absolute()))) as writer:
+            append(history)
+            yield append
+
+    def read_tuned(self) -> Tuned:
+        path = self.path / "tuned.json"
         try:
-            return filelock.FileLock(self.path / "lock").acquire(blocking=False)
+            stored = dict(json.loads(path.read_bytes())) if path.exists() else {}
+            # A record that names no device holds on a CPU alone, where every backend is accurate.
+            if any(isinstance(value, str) for value in stored.values()):
+                return {"cpu": stored}
+            return {kind: dict(methods) for kind, methods in stored.items()}
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{path} is damaged. Delete it, and the layers are timed again."
+            ) from None
+
+    def recording_tuned(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps what ``method="tuned"`` chooses, since timings vary and backends round differently.
+
+        The first process measures and writes. The others trace the same layers, and wait for it.
+        """
+
+        def decide(layer: str, measure: Callable[[], str]) -> str:
+            kind = _device_kind()
+            while layer not in (methods := (tuned := self.read_tuned()).get(kind, {})):
+                if devices.is_leader():
+                    chosen = {kind: methods | {layer: measure()}}
+                    files.write_json(self.path / "tuned.json", tuned | chosen)
+                else:
+                    time.sleep(_POLL_SECONDS)
+            return methods[layer]
+
+        return autotuning.decided_by(decide)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Makes the folder and holds it. If no run begins in it, what was made is removed."""
+        if self.path.is_file():
+            raise UserError(f"{self.path} holds something else. Give another --workdir.")
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:  # The system frees it if the process dies.
+            held = filelock.FileLock(self.path / "lock").acquire(blocking=False)
         except filelock.Timeout:
             raise UserError(
                 f"Another process is training in {self.path}. Stop it, or give another --workdir."
             ) from None
+        try:
+            with held:
+                yield
+        finally:
+            if not self.has_run():
+                with contextlib.suppress(OSError):
+                    (self.path / "lock").unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
+
+
+def following(tuned: Tuned) -> contextlib.AbstractContextManager[None]:
+    """Has ``method="tuned"`` take a run's choices, and keep no user waiting for new timings."""
+    return autotuning.decided_by(lambda layer, _: tuned.get(_device_kind(), {}).get(layer, "auto"))
+
+
+def _device_kind() -> str:
+    """That of the run's first device. Under TF32, what is accurate on one may not be on another."""
+    return str(jax.devices(default_device().platform)[0].device_kind)
+
+
+class Export:
+    """Reads a safetensors file as `WorkFolder` reads a folder. It may hold only weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def _metadata(self) -> Mapping[str, str]:
+        if not self.path.exists():
+            raise UserError(f"{self.path} does not exist. Check the path.")
+        return tensor_files.read_metadata(self.path)
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Any]:
+        if not self.has_run():
+            raise UserError(
+                f"{self.path} holds weights, but does not describe their model. Only what export "
+                "writes without --real does.\nTo start a run from them, give --config.init_from."
+            )
+        stored = json.loads(self._metadata[_RUN_KEY])
+        # Format 2 has no checksum of these, but it has each twice.
+        for key in self._metadata.keys() & {"class_names", "preprocessing"}:
+            if json.loads(self._metadata[key]) != stored[key]:
+                raise UserError(
+                    f"{self.path} is damaged: its two copies of {key} differ. Restore it."
+                )
+        return stored
+
+    def has_run(self) -> bool:
+        return _RUN_KEY in self._metadata
+
+    def read_run(self) -> Run:
+        def absolute(_: str, path: str) -> str:
+            folder = self.path.resolve().parent
+            return os.path.normpath(folder / path) if path.startswith("./") else path
+
+        with _reading(self.path):
+            run = Run.from_json(self._stored, self.path)
+        request = run.request.replace(configs.with_paths(run.request.flat(), absolute))
+        return dataclasses.replace(run, request=request)
+
+    def best_checkpoint(self) -> Checkpoint:
+        """It has only the variables to score with, and the whole run's history."""
+        with _reading(self.path):
+            stored, arrays = self._stored, tensor_files.read(self.path)
+            variables = unflatten_dict({_unescaped(name): x for name, x in arrays.items()})
+            if checksum_of(variables) != stored["checksum"]:
+                raise UserError(f"{self.path} is damaged: its checksum differs. Restore it.")
+            state = {"variables": variables}
+            return Checkpoint(int(stored["step"]), state, stored["history"], stored.get("probe"))
+
+    def read_history(self) -> History:
+        return self._stored["history"]
+
+    def read_result(self) -> Result | None:
+        return self._stored.get("result")
+
+    def read_record(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
+        text = self._metadata.get(_LINEAGE_KEY) if name == LINEAGE else None
+        return None if text is None else parse(base64.b64decode(text))
+
+    def read_tuned(self) -> Tuned:
+        return {}
+
+    @staticmethod
+    def lineage_metadata(lineage: bytes) -> dict[str, str]:
+        text = base64.b64encode(lineage).decode()
+        return {_LINEAGE_KEY: text} if len(text) <= _LONGEST_LINEAGE else {}
+
+    def to_bytes(
+        self, run: Run, checkpoint: Checkpoint, result: Result | None, metadata: Mapping[str, str]
+    ) -> bytes:
+        """An export gets passed on, so its paths lead from the file, and stay below the home."""
+        folder, moved = self.path.resolve().parent, {}
+
+        def relative(_: str, path: str) -> str:
+            if Path(path).is_absolute():
+                shared = Path(os.path.commonpath([path, folder]))
+                is_private = shared in Path.home().parents or shared == shared.parent
+                moved[path] = (
+                    f"./{Path(path).name if is_private else os.path.relpath(path, folder)}"
+                )
+            return moved.get(path, path)
+
+        def described(figures: Result) -> Result:
+            text, whole = figures["data"], figures.get("whole_split")
+            for path in sorted(moved, key=len, reverse=True):
+                text = text.replace(path, moved[path])
+            return figures | {"data": text} | ({"whole_split": described(whole)} if whole else {})
+
+        values = configs.with_paths(run.request.flat(), relative)
+        values |= dict.fromkeys(configs.MACHINE_KEYS, "")
+        values |= {
+            k: Path(values[k]).name for k in configs.CLASS_KEYS if custom.is_custom(values[k])
+        }
+        variables = checkpoint.variables()
+        stored = dataclasses.replace(run, request=Config.of(values)).to_json() | {
+            "step": checkpoint.step,
+            "history": checkpoint.history,
+            "probe": checkpoint.probe,
+            "result": result and described(result),
+            "checksum": checksum_of(variables),
+        }
+        arrays = {_escaped(path): array for path, array in flatten_dict(variables).items()}
+        return tensor_files.to_bytes(arrays, {**metadata, _RUN_KEY: json.dumps(stored)})
+
+
+def _escaped(path: tuple[str, ...]) -> str:
+    """A custom module may have a slash in its name."""
+    return "/".join(name.replace("%", "%25").replace("/", "%2F") for name in path)
+
+
+def _unescaped(name: str) -> tuple[str, ...]:
+    return tuple(part.replace("%2F", "/").replace("%25", "%") for part in name.split("/"))
+
+
+Stored = WorkFolder | Export
+
+
+def stored_at(given: str | os.PathLike[str]) -> Stored:
+    path = user_path(given)
+    is_export = path.suffix.lower() == tensor_files.SUFFIX and not path.is_dir()
+    return Export(path) if is_export else WorkFolder(path)
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def _reading(path: Path) -> Iterator[None]:
     """Blames ``path`` for what goes wrong in parsing it."""
     try:
         yield
@@ -269,18 +476,3 @@ def _parsed(content: bytes) -> Any:
         return json.loads(content)
     except ValueError:
         return None
-
-
-def _events(history: History) -> Iterator[bytes]:
-    """TensorBoard's records: a length and an event, each followed by its checksum."""
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
-    from tensorboardX.summary import scalar
-
-    for epoch in history:
-        for key in sorted(epoch.keys() - {"step", "time"}):
-            value = scalar(key, epoch[key])
-            event = Event(wall_time=epoch["time"], step=epoch["step"], summary=value)
-            record = event.SerializeToString()
-            for part in (struct.pack("<Q", len(record)), record):
-                yield part + struct.pack("<I", masked_crc32c(part))

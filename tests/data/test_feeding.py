@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hyperjax.data import open_dataset
-from hyperjax.training.feeding import Feeder, batch_rows
+from hyperjax.training.devices import Feeder, batch_rows
 from tests.data.formats import as_arrays, two_splits
 
 

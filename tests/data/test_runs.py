@@ -1,5 +1,6 @@
 """What a config and a stored run say about reading data."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -9,9 +10,8 @@ import pytest
 
 import hyperjax as hj
 from hyperjax import recipes
-from hyperjax.data import Options, open_dataset, read_images
-from hyperjax.training.config_files import packaged_configs
-from hyperjax.training.settings import resolve
+from hyperjax.data import open_dataset, read_images
+from hyperjax.training.config import packaged_configs, resolve
 from hyperjax.training.workdir import WorkFolder
 from tests.data.formats import as_arrays, examples, two_splits, write_folder, write_image
 
@@ -21,7 +21,7 @@ MEAN = (0.1, 0.2, 0.3)
 
 
 def preprocessing_for(config, overrides, shape=(8, 6, 3)):
-    options = Options(**resolve(resolve(config, overrides))["data"])
+    options = resolve(resolve(config, overrides).to_dict()).data
     return open_dataset(as_arrays(two_splits(shape)), options).preprocessing
 
 
@@ -42,7 +42,7 @@ def test_a_mean_in_a_config_that_starts_from_a_recipe_holds():
 
 
 def test_no_packaged_config_forces_its_statistics_on_other_data():
-    assert not any(resolve(name)["data"]["fixed_statistics"] for name in packaged_configs())
+    assert not any(resolve(name).data.fixed_statistics for name in packaged_configs())
 
 
 def test_a_mean_that_is_not_used_is_reported(caplog):
@@ -62,7 +62,8 @@ def test_a_loaded_model_reads_images_on_its_stored_scale(tmp_path):
 
     deep[0, 0, 0] = 4095  # New data would be taken for 12 bits.
     arrays = as_arrays(dict.fromkeys(["train", "test"], (deep, LABELS)))
-    dataset = open_dataset(arrays, WorkFolder(path.parent).read_run().data_options())
+    run = WorkFolder(path.parent).read_run()
+    dataset = open_dataset(arrays, run.config.data, preprocessing=run.preprocessing)
     np.testing.assert_array_equal(dataset.test.images[1:, ..., 0], GREY[1:])
 
 
@@ -80,10 +81,13 @@ def test_format_1_predicts_with_the_values_that_it_had(tmp_path):
 
 
 def test_format_1_opens_its_data_with_the_values_that_it_had(tmp_path):
-    options = WorkFolder(VERSION_1).read_run().data_options()
+    run = WorkFolder(VERSION_1).read_run()
+    reopen = functools.partial(
+        open_dataset, options=run.config.data, preprocessing=run.preprocessing
+    )
 
     def test_images(images, labels=LABELS):
-        return open_dataset(as_arrays(dict.fromkeys(["train", "test"], (images, labels))), options)
+        return reopen(as_arrays(dict.fromkeys(["train", "test"], (images, labels))))
 
     np.testing.assert_array_equal(test_images(GREY % 2).test.images[..., 0], GREY % 2)
     assert (test_images(100 + GREY / 1000).test.images == 100).all()
@@ -91,7 +95,7 @@ def test_format_1_opens_its_data_with_the_values_that_it_had(tmp_path):
     assert test_images(examples(12, (9, 9, 12))[0]).preprocessing.shape == (9, 12, 9)
     for split in ("TrainSet", "TestSet"):
         write_folder(tmp_path / split, np.full((12, 8, 8), 1023, np.uint16), LABELS)
-    dataset = open_dataset(tmp_path, options)
+    dataset = reopen(tmp_path)
     assert dataset.class_names == ("TestSet", "TrainSet")
     assert (dataset.train.images == 3).all()
     assert dataset.preprocessing.pixel_ranges == ()

@@ -9,9 +9,10 @@ from flax import nnx
 
 import hyperjax as hj
 from hyperjax.models import classifier
-from hyperjax.training import building, settings
 from hyperjax.training.checkpoints import Checkpoint
+from hyperjax.training.config import resolve
 from hyperjax.training.trained import TrainedModel
+from hyperjax.training.validate import variable_shapes
 from hyperjax.training.workdir import Run
 
 NAMES = ("ant", 'b"ee', "c<at> 猫")
@@ -77,9 +78,9 @@ def trained(name, dtype="float32"):
 
 
 def untrained(model, preprocessing, dtype="float32"):
-    config = settings.resolve({"model": model, "dtype": dtype})
-    kind, rng = building.named_class(config), np.random.default_rng(0)
-    module = building.create_model(config, len(NAMES), kind)
+    config = resolve({"model": model, "dtype": dtype})
+    rng = np.random.default_rng(0)
+    module = config.build_model(len(NAMES))
 
     def draw(path, leaf):
         if path[-1].key in ("scale", "var"):
@@ -87,9 +88,9 @@ def untrained(model, preprocessing, dtype="float32"):
         deviation = (leaf.size / leaf.shape[-1]) ** -0.5 if path[-1].key == "kernel" else 0.3
         return rng.normal(0, deviation, leaf.shape).astype(leaf.dtype)
 
-    shapes = building.require_model_fits(module, preprocessing.shape)
+    shapes = variable_shapes(module, preprocessing.shape)
     checkpoint = Checkpoint(7, {"variables": jax.tree.map_with_path(draw, shapes)}, [])
-    return TrainedModel(Run(config, NAMES, preprocessing, "", True), checkpoint, [], None, kind)
+    return TrainedModel(Run(config, NAMES, preprocessing, "", True), checkpoint, [])
 
 
 @functools.cache

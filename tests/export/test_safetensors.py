@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import hyperjax as hj
 from hyperjax.errors import UserError
-from hyperjax.training import shipped
+from hyperjax.training.workdir import Export
 from hyperjax.weights import tensor_files
 from tests.data.refusals import refused
 from tests.export import subjects
@@ -51,7 +51,7 @@ def test_it_opens_as_its_work_folder_does(file, stored_run, tmp_path):
         assert getattr(ours, name) == getattr(theirs, name), name
     assert ours.workdir is None
     assert "params/head/kernel" in load_file(file)
-    assert shipped.run_of(file).class_names == ("dark", "light")
+    assert Export(file).read_run().class_names == ("dark", "light")
 
     np.save(tmp_path / "one.npy", dark_and_light()["x"][1])
     outcome = command("predict", f"--workdir={file}", tmp_path / "one.npy", "--json")

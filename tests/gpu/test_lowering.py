@@ -11,8 +11,7 @@ from benchmarks import gpu_compile, hlo, programs
 from benchmarks.programs import Case
 from hyperjax.errors import UserError
 from hyperjax.native import library
-from hyperjax.training import settings
-from hyperjax.training.config_files import packaged_configs
+from hyperjax.training.config import packaged_configs, resolve
 
 CAPSULES = {"model.width": 4, "model.precision": "highest"}
 RESNET = {"model.width": 12, "model.blocks": (1,), "model.precision": "highest"}
@@ -57,7 +56,7 @@ def test_forced_paths_take_the_precision_too(method, precision):
 
 def test_an_unknown_precision_is_refused_with_the_config():
     with pytest.raises(UserError, match=r"precision must be .*'highest'; got 'higest'"):
-        settings.resolve("quickstart", {"model.precision": "higest"})
+        resolve("quickstart", {"model.precision": "higest"})
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_a_program_that_leaves_the_gpu_is_refused(function, cause):
 def test_every_config_is_compiled_at_a_known_shape():
     assert {case.config for case in gpu_compile.cases()} == set(packaged_configs())
     for name in packaged_configs():
-        assert settings.resolve(name)["data"]["source"] in programs.SOURCES
+        assert resolve(name).data.source in programs.SOURCES
 
 
 def test_kernels_are_counted_with_their_bytes_and_turns():

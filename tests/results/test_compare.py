@@ -89,7 +89,7 @@ def test_more_seeds_leave_only_those_to_do(grid, pets):
     fixed = {"epochs": 2, "data.source": str(pets)}
     fixed |= {"model.width": 4, "model.blocks": (1,), "model.method": "block"}
     (variant,) = plan("quickstart", fixed, {"model.name": ["qphm18"]}, 3, grid.workdir)
-    done = [(trial.settings["seed"], trial.is_finished()) for trial in variant.trials]
+    done = [(trial.config.seed, trial.is_finished()) for trial in variant.trials]
     assert done == [(0, True), (1, True), (2, False)]
 
 

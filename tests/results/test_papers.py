@@ -7,8 +7,7 @@ import pytest
 from hyperjax import models
 from hyperjax.data import Preprocessing
 from hyperjax.results.papers import FIGURES, figure_for, latency_for
-from hyperjax.training.config_files import packaged_configs
-from hyperjax.training.settings import resolve
+from hyperjax.training.config import packaged_configs, resolve
 from hyperjax.training.workdir import Run
 
 # The image shape, and the test images of each class.
@@ -29,7 +28,7 @@ def percent(config, overrides, data):
     run = Run(resolve(config, overrides), names, Preprocessing(*shape), "", False)
     classes = {name: {"examples": count} for name, count in zip(names, counts, strict=True)}
     result = {"examples": sum(counts), "classes": classes}
-    figure = figure_for(run, result, resolve(config)["data"]["source"])
+    figure = figure_for(run, result, resolve(config).data.source)
     return figure and figure.percent
 
 

@@ -1,5 +1,6 @@
 """Series of floats, from training to export."""
 
+import dataclasses
 import json
 
 import jax
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 
 import hyperjax as hj
-from hyperjax.data import Options, open_dataset
-from hyperjax.training.settings import resolve
+from hyperjax.data import open_dataset
+from hyperjax.training.config import resolve
 from hyperjax.training.transfer import inherited_options
 from tests.results.commands import assert_refused, command
 from tests.results.pages import of_class, pixels, read_page
@@ -77,7 +78,7 @@ def test_a_report_plots_the_mistaken_series(run, tmp_path):
 
 def test_a_run_that_starts_from_it_reads_series_as_it_did(run):
     settings = resolve("quickstart", {"init_from": run})
-    options = Options(**settings["data"] | inherited_options(settings))
+    options = dataclasses.replace(settings.data, **inherited_options(settings))
     now, then = (
         open_dataset({"x": X + 1, "y": Y}, options).preprocessing,
         hj.load(run).preprocessing,

@@ -12,6 +12,7 @@ from hyperjax import cli
 from hyperjax.cli import process
 from hyperjax.cli import train as train_command
 from hyperjax.training import devices, loop, steps
+from hyperjax.training.config import Config
 
 
 @pytest.fixture
@@ -36,8 +37,8 @@ def jax_options():
     ],
 )
 def test_only_an_accelerator_takes_several_steps_a_call(given, side, platform, count):
-    settings = {"steps_per_call": given, "batch_size": 100}
-    assert loop.steps_per_call(settings, (side, side, 3), platform) == count
+    config = Config(steps_per_call=given, batch_size=100)
+    assert loop.steps_per_call(config, (side, side, 3), platform) == count
 
 
 def test_a_call_takes_its_batches_in_order():
@@ -81,7 +82,6 @@ def test_several_processes_use_no_compilation_cache(monkeypatch, jax_options, pr
 def test_a_cache_that_cannot_be_written_is_not_used(tmp_path, monkeypatch, jax_options, caplog):
     (tmp_path / "home").touch()  # Unlike permissions, this stops root too.
     jax_options.update("jax_compilation_cache_dir", str(tmp_path / "home" / "compiled"))
-    monkeypatch.setattr(process, "repair_compilations", lambda _: None)
     process.cache_compilations()
     assert not jax_options.values["jax_enable_compilation_cache"]
     assert "JAX_COMPILATION_CACHE_DIR" in caplog.text

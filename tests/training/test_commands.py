@@ -2,27 +2,23 @@
 
 import io
 import json
-import logging
 import os
 import re
 import shutil
+import subprocess
 import sys
-import warnings
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import hyperjax as hj
 from hyperjax.cli import main, process
 from hyperjax.data import Split
-from hyperjax.training import memory, run
-from hyperjax.training.config_files import packaged_configs
-from hyperjax.training.keys import defaults
+from hyperjax.training import loop, validate
+from hyperjax.training.config import defaults, packaged_configs
 from hyperjax.training.trained import TrainedModel
 from tests.data.formats import write_image
 from tests.results.commands import assert_refused, command
@@ -33,7 +29,7 @@ STORED = Path(__file__).parent / "stored" / "version1"
 
 @pytest.mark.parametrize("name", ["train", "compare"])
 def test_a_model_too_large_is_refused_before_the_images_are_loaded(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(memory, "host_memory", lambda: 16 * 2**30)
+    monkeypatch.setattr(validate, "host_memory", lambda: 16 * 2**30)
     monkeypatch.delattr(Split, "_load")
     flags = "--config=quickstart", "--config.data.image_size=224", "--config.data.channels=3"
     outcome = command(name, *flags, "--config.model.width=256", f"--workdir={tmp_path / 'run'}")
@@ -46,7 +42,7 @@ def test_running_out_of_memory_gets_a_remedy(source, tmp_path, unbroken, monkeyp
     def exhaust(*_, **__):
         jax.block_until_ready(library.zeros((2**25, 2**25), np.uint8))
 
-    monkeypatch.setattr(run, "Loop", exhaust)
+    monkeypatch.setattr(loop, "Loop", exhaust)
     monkeypatch.setattr(TrainedModel, "evaluate", exhaust)
     assert_refused(command("train", *runs.flags(source, tmp_path)), "Out of memory", "accumulate")
     assert_refused(command("eval", f"--workdir={unbroken}"), "Out of memory", "JAX_PLATFORMS")
@@ -109,43 +105,24 @@ def test_a_closed_pipe_ends_a_command_quietly(show, capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.fixture
-def compiled(tmp_path):
-    """A compilation cache that takes every function, at a path that is not UTF-8."""
-    folder = tmp_path / os.fsdecode(b"caf\xe9 [1]")
-    options = {
-        "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    names = *options, "jax_persistent_cache_enable_xla_caches"
-    earlier = {name: jax.config.values[name] for name in names}
-
-    def use(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    use(options)
-    yield folder
-    use(earlier)
+FILL_CACHE = """
+import jax
+from hyperjax.cli import process
+process._MOST_COMPILED_BYTES = 10_000
+process.cache_compilations()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for size in range(1, 13):
+    assert jax.jit(lambda x: x + 1)(jax.numpy.zeros(size)).sum() == size
+"""
 
 
-def test_a_damaged_compilation_is_replaced(compiled):
-    def compile_anew():
-        assert jax.jit(lambda x: x + 1)(np.float32(1)).item() == 2
-
-    # A captured record would hold the path, which pytest's workers cannot send.
-    logged = mock.patch.object(logging.getLogger("hyperjax"), "warning")
-    with warnings.catch_warnings(record=True) as shown, logged as warning:
-        warnings.simplefilter("always")
-        process.cache_compilations()
-        for attempt in range(3):
-            compile_anew()
-            (entry,) = compiled.iterdir()
-            if attempt == 0:
-                os.truncate(entry, 20)
-    assert entry.stat().st_size > 20
-    assert (shown, warning.call_count) == ([], 1)
+@pytest.mark.slow
+def test_the_compilation_cache_has_a_bound_at_a_path_that_is_not_utf8(tmp_path):
+    home = tmp_path / os.fsdecode(b"caf\xe9")
+    environment = {key: x for key, x in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    environment["XDG_CACHE_HOME"] = str(home)
+    subprocess.run([sys.executable, "-W", "error", "-c", FILL_CACHE], env=environment, check=True)
+    assert 0 < sum(path.stat().st_size for path in home.rglob("*-cache")) <= 10_000
 
 
 def test_list_has_every_model_config_and_key_with_its_meaning():

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import hyperjax as hj
-from hyperjax.training.checkpoints import Checkpoint, Checkpoints
-from hyperjax.training.settings import resolve
+from hyperjax.training.checkpoints import Checkpoint
+from hyperjax.training.config import resolve
 from hyperjax.training.workdir import Run, WorkFolder
 from tests.data.refusals import refused
 from tests.layers.test_shared_rules import OVER_PARAMS, Step
@@ -169,7 +169,7 @@ def test_a_run_of_format_2_whose_shared_rule_was_stacked_still_opens(tmp_path):
     config = resolve({}, model=Stacked)
     folder = WorkFolder(tmp_path)
     folder.write_run(Run(config, tuple("abcd"), hj.data.Preprocessing(2, 2, 1), "", True))
-    Checkpoints(folder.checkpoints).save(Checkpoint(1, {"variables": {"params": params}}, []))
+    folder.checkpoints.save(Checkpoint(1, {"variables": {"params": params}}, []))
 
     images = np.arange(8, dtype=np.uint8).reshape(2, 2, 2, 1)
     x = images.reshape(2, 4) / np.float32(255)

@@ -1,6 +1,5 @@
 """No path, signal or missing file loses work without a word."""
 
-import json
 import os
 import re
 import shutil
@@ -10,9 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hyperjax as hj
-from hyperjax.training import workdir
 from tests.data.refusals import refused
 from tests.results.commands import assert_refused, command
 from tests.training import nets, runs
@@ -89,12 +88,19 @@ def test_the_result_of_a_lost_checkpoint_is_not_given_to_another(unbroken, tmp_p
     assert hj.load(tmp_path).result is None
 
 
-def test_each_epoch_is_logged_once(source, tmp_path, monkeypatch):
-    logged, events = [], workdir._events
-    monkeypatch.setattr(workdir, "_events", lambda epochs: logged.extend(epochs) or events(epochs))
+def test_each_epoch_is_logged_once(source, tmp_path):
     assert command("train", *runs.own_flags(source, tmp_path, checkpoint_seconds=0)).status == 0
-    assert [epoch["epoch"] for epoch in logged] == [1, 2, 3, 4]
-    assert list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())) == logged
+    assert [epoch["epoch"] for epoch in runs.metrics(tmp_path)] == [1, 2, 3, 4]
+    events = EventAccumulator(str(tmp_path), purge_orphaned_data=False).Reload()
+    assert [event.value for event in events.Scalars("epoch")] == [1, 2, 3, 4]
+
+
+def test_a_refused_run_leaves_no_folder_but_those_that_were_there(tmp_path):
+    (tmp_path / "there").mkdir()
+    for workdir in ("there", "there/new/run"):
+        with refused("does not exist"):
+            hj.train("quickstart", tmp_path / "gone.npz", workdir=tmp_path / workdir)
+        assert list(tmp_path.rglob("*")) == [tmp_path / "there"]
 
 
 SLOW_CONFIG = """

@@ -13,9 +13,8 @@ import hyperjax as hj
 from hyperjax.models import classifier, own
 from hyperjax.results import summary
 from hyperjax.testing import assert_close, random_like
-from hyperjax.training import building, settings
-from hyperjax.training.optimisation import OwnOptax
-from hyperjax.training.preflight import require_trainable
+from hyperjax.training.config import resolve
+from hyperjax.training.validate import require_trainable, variable_shapes
 from hyperjax.weights import freezing
 from tests.data.refusals import refused
 from tests.results.commands import command
@@ -126,7 +125,7 @@ def test_the_summary_of_capsules_is_that_of_their_linen_twins():
 def hosted(kind):
     """The model as the trainer sees it, with random variables, and a batch for it."""
     model = own.create(kind, 3, {})
-    variables = jax.tree.map(abs, random_like(building.require_model_fits(model, SHAPE)))
+    variables = jax.tree.map(abs, random_like(variable_shapes(model, SHAPE)))
     images = random_like(np.zeros((4, *SHAPE), np.float32))
     return model, variables, hj.Batch(images, np.arange(4) % 3, images, None, np.eye(4, 3))
 
@@ -177,5 +176,5 @@ def test_a_fault_is_named_before_training(tmp_path, arguments, overrides, phrase
         "    self.head = nnx.Linear(5, 3, rngs=rngs)\n  def __call__(self, x): return self.head(x)"
     )
     with refused(phrase):
-        resolved = settings.resolve({"model.name": f"{file}:Net"} | overrides)
-        require_trainable(resolved, SHAPE, 3, building.named_class(resolved), OwnOptax())
+        resolved = resolve({"model.name": f"{file}:Net"} | overrides)
+        require_trainable(resolved, SHAPE, 3)

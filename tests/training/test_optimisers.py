@@ -13,9 +13,9 @@ from scipy.special import log_softmax
 
 import hyperjax as hj
 from hyperjax.testing import assert_close
-from hyperjax.training import arrays
+from hyperjax.training import checkpoints
+from hyperjax.training.config import resolve
 from hyperjax.training.optimisation import make_schedule
-from hyperjax.training.settings import resolve
 from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.training import runs
@@ -142,7 +142,7 @@ def test_a_state_that_cannot_be_saved_is_found_before_the_first_step(monkeypatch
     def refuse(*_):
         raise ValueError("a type that Orbax lacks")
 
-    monkeypatch.setattr(arrays, "save", refuse)
+    monkeypatch.setattr(checkpoints, "_save_arrays", refuse)
     monkeypatch.setattr("hyperjax.training.loop.Loop.run", lambda _: pytest.fail("It trained."))
     with refused("Cannot save", "Orbax lacks"):
         train(None)

@@ -16,9 +16,8 @@ from PIL import Image
 
 import hyperjax as hj
 from hyperjax.testing import assert_close
-from hyperjax.training import building, keys, settings
-from hyperjax.training.optimisation import OwnOptax
-from hyperjax.training.preflight import require_trainable
+from hyperjax.training.config import parse_value, resolve
+from hyperjax.training.validate import require_trainable
 from tests.data.refusals import refused
 from tests.results.commands import assert_refused, command
 from tests.training import nets, runs
@@ -59,7 +58,7 @@ def test_it_is_evaluated_reported_summarised_and_exported(own_run, tmp_path):
 
 @pytest.mark.parametrize("words", ["eval", "predict a.png", "export", "report", "summary"])
 @pytest.mark.parametrize("place", ["model", "config"])
-def test_a_work_folder_never_runs_code_on_its_own_say(own_run, tmp_path, words, place):
+def test_a_work_folder_never_imports_the_code_that_it_names(own_run, tmp_path, words, place):
     code, folder = tmp_path / "code.py", shutil.copytree(own_run, tmp_path / "run")
     code.write_text("open(__file__ + '.ran', 'w')")
     stored = json.loads((folder / "run.json").read_text())
@@ -123,8 +122,8 @@ class Typed(nn.Module):
 
 
 def typed(field, text):
-    overrides = {f"model.{field}": keys.parse_value(f"model.{field}", text)}
-    return getattr(building.create_model(settings.resolve({}, overrides, Typed), 2, Typed), field)
+    overrides = {f"model.{field}": parse_value(f"model.{field}", text)}
+    return getattr(resolve({}, overrides, Typed).build_model(2), field)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +167,8 @@ def test_a_fault_in_a_model_is_named_before_training(tmp_path, body, phrase):
     file.write_text(f"import flax.linen as nn\nclass Net(nn.Module):\n  @nn.compact\n  {body}\n")
 
     def check():
-        resolved = settings.resolve({"model.name": f"{file}:Net"})
-        require_trainable(resolved, (4, 4, 3), 3, building.named_class(resolved), OwnOptax())
+        resolved = resolve({"model.name": f"{file}:Net"})
+        require_trainable(resolved, (4, 4, 3), 3)
 
     if phrase is None:
         check()

@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 import types
 
 import numpy as np
 import tqdm.std
 
-from hyperjax.training import loop, progress
+from hyperjax.training import loop
+from hyperjax.training.steps import Learner
 from tests.training.runs import EPOCH_STEPS
 
 COMPILE_SECONDS = 1000
@@ -47,10 +49,11 @@ class Loss:
 def test_the_rate_and_the_time_left_count_finished_steps_and_no_compilation(
     train, tmp_path, monkeypatch, capsys
 ):
-    device, make = Device(), loop.make_train_step
-    monkeypatch.setattr(loop, "make_train_step", lambda *given: device.wrap(make(*given)))
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(perf_counter=device.clock))
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.5)
+    device, make = Device(), Learner.jitted_step
+    monkeypatch.setattr(Learner, "jitted_step", lambda *given: device.wrap(make(*given)))
+    clocks = types.SimpleNamespace(**vars(time) | {"perf_counter": device.clock})
+    monkeypatch.setattr(loop, "time", clocks)
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_LINES", 0.5)
     monkeypatch.setattr(tqdm.std, "time", device.clock)
     assert train(epochs=2, batch_size=9) == 0  # Five whole batches an epoch.
 

@@ -11,7 +11,7 @@ import pytest
 import hyperjax as hj
 from hyperjax.cli import main
 from hyperjax.testing import assert_close
-from hyperjax.training import checkpoints, feeding, loop
+from hyperjax.training import checkpoints, devices, loop
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints
 from hyperjax.training.workdir import WorkFolder
 from tests.training import runs
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 def signal_at_step(monkeypatch, number, step):
     """Sends this process a signal as that call to the device gets its batches."""
-    batches, count = feeding.Feeder.batches, iter(range(1, 1000))
+    batches, count = devices.Feeder.batches, iter(range(1, 1000))
 
     def signalling(self, rows, seed=None):
         for raw in batches(self, rows, seed):
@@ -30,7 +30,7 @@ def signal_at_step(monkeypatch, number, step):
                 signal.raise_signal(number)
             yield raw
 
-    monkeypatch.setattr(feeding.Feeder, "batches", signalling)
+    monkeypatch.setattr(devices.Feeder, "batches", signalling)
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ import scipy.stats
 
 import hyperjax as hj
 from hyperjax import data
+from hyperjax.tasks import Classification
 from hyperjax.testing import assert_close
 from hyperjax.training import loop, steps
 from hyperjax.training.checkpoints import best_step
+from hyperjax.training.config import resolve
 from hyperjax.training.evaluation import Evaluation
-from hyperjax.training.optimisation import OwnOptax, make_optimiser, make_schedule
-from hyperjax.training.recipe import Recipe, examples
-from hyperjax.training.settings import resolve
+from hyperjax.training.optimisation import make_optimiser, make_schedule
 from tests.data.refusals import refused
 from tests.results.commands import command
 from tests.training import nets, runs
@@ -29,8 +29,8 @@ def mixed(shape, count=600, padding=0, **keys):
     labels, mask = np.arange(count + padding) % 3, np.arange(count + padding) < count
     inputs = np.ones((len(labels), *shape), np.float32).T * labels.astype(np.float32)
     random = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))
-    recipe = Recipe(**{"class_weights": (1.0, 1.0, 1.0)} | keys)
-    mix = jax.jit(lambda x: examples(recipe, random(np.arange(len(x))), x, labels, mask))
+    task = Classification(3, **keys)
+    mix = jax.jit(lambda x: task.training_examples(random(np.arange(len(x))), x, labels, mask))
     return labels[:count], *(x[:count] if x.ndim else x for x in jax.device_get(mix(inputs.T)))
 
 
@@ -84,10 +84,10 @@ class Linear(nn.Module):
 def test_steps_smooth_weigh_and_average_as_numpy_does():
     images = np.random.default_rng(0).integers(256, size=(6, 1, 1, 3), dtype=np.uint8)
     labels, rows = np.array([0, 0, 0, 1, 1, 2]), np.arange(6)
-    settings = resolve({"class_weights": "balanced", "label_smoothing": 0.3, "ema": 0.6})
-    parts = Linear(), optax.sgd(1.0), Recipe.of(settings, np.bincount(labels))
-    state = jax.jit(functools.partial(steps.initial_state, *parts, (1, 1, 3)))(0)
-    step = steps.make_train_step(*parts, data.Preprocessing(1, 1, 3), data.Options())
+    keys = {"class_weights": "balanced", "label_smoothing": 0.3, "ema": 0.6}
+    config = resolve(keys, model=Linear, optimiser=optax.sgd(1.0))
+    learner = steps.Learner.of(config, data.Preprocessing(1, 1, 3), np.bincount(labels), 3)
+    state, step = jax.jit(learner.initial_state)(0), learner.jitted_step()
 
     kernels, x = [np.array(state.variables["params"]["head"]["kernel"])], images[:, 0, 0] / 255
     targets, weights = 0.7 * np.eye(3)[labels] + 0.1, np.array([2 / 3, 1, 2])[labels, None]
@@ -138,8 +138,7 @@ def test_the_linear_and_constant_schedules_follow_their_warm_up(name, rates):
 
 
 def test_an_optimiser_of_ones_own_is_clipped_and_takes_no_second_schedule():
-    own = OwnOptax(optax.sgd(2.0))
-    optimiser = make_optimiser(resolve({"optimiser.clip_norm": 1}, own.overrides()), 1, own)
+    optimiser = make_optimiser(resolve({"optimiser.clip_norm": 1}, optimiser=optax.sgd(2.0)), 1)
     assert optimiser.update(np.float32(7), optimiser.init(np.float32(0)))[0] == -2
     with refused("already has its learning rate"):
         hj.train({}, optimiser=optax.sgd(1.0), schedule=optax.constant_schedule(1.0))

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import hyperjax as hj
-from hyperjax.training import arrays, devices, files
+from hyperjax import files
+from hyperjax.training import checkpoints, devices
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints
 from hyperjax.training.workdir import WorkFolder
 from tests.data.refusals import refused
@@ -63,7 +64,7 @@ def test_a_renamed_run_resumes(unfinished, unbroken, source, tmp_path_factory):
 
 
 def test_a_checkpoint_that_does_not_read_back_displaces_none(tmp_path, monkeypatch):
-    store, save = saved(tmp_path, [0.1, 0.2]), arrays.save
+    store, save = saved(tmp_path, [0.1, 0.2]), checkpoints._save_arrays
     before = contents(tmp_path)
 
     def save_badly(path, tree):
@@ -71,7 +72,7 @@ def test_a_checkpoint_that_does_not_read_back_displaces_none(tmp_path, monkeypat
         (path / "manifest.ocdbt").unlink()
         return checksum
 
-    monkeypatch.setattr(arrays, "save", save_badly)
+    monkeypatch.setattr(checkpoints, "_save_arrays", save_badly)
     with refused("Cannot save", "earlier ones are whole"):
         store.save(Checkpoint(3, {"weights": np.zeros(3)}, [{"step": 3}]))
     assert contents(tmp_path) == before
@@ -90,7 +91,7 @@ def test_a_checkpoint_that_does_not_read_back_displaces_none(tmp_path, monkeypat
 )
 def test_another_failure_is_not_taken_for_damage(unfinished, source, monkeypatch, error):
     before = contents(unfinished)
-    monkeypatch.setattr(arrays, "restore", failing(error))
+    monkeypatch.setattr(checkpoints, "_restore_arrays", failing(error))
     outcome = command("train", *runs.flags(source, unfinished))
     assert_refused(outcome, str(error) or "Out of memory")
     assert "damaged" not in outcome.err
@@ -150,10 +151,10 @@ def test_a_torn_log_and_a_torn_result_block_nothing(tmp_path, train, unbroken):
 
 def test_tensorboard_can_keep_its_file_open(tmp_path):
     history, path = hj.load(STORED).history, tmp_path / "events.out.tfevents.hyperjax"
-    WorkFolder(tmp_path).write_history(history[:1])
-    with path.open("rb") as reader:
-        WorkFolder(tmp_path).write_history(history)
-        assert reader.read() == (STORED / path.name).read_bytes()
+    with WorkFolder(tmp_path).logging_epochs(history[:1]), path.open("rb") as reader:
+        first = reader.read()
+        with WorkFolder(tmp_path).logging_epochs(history):
+            assert first + reader.read() == (STORED / path.name).read_bytes()
 
 
 @pytest.mark.parametrize(("name", "writes"), [("export", 1), ("report", 0)])

@@ -13,10 +13,11 @@ from flax.traverse_util import flatten_dict
 
 import hyperjax as hj
 from hyperjax import data
+from hyperjax.tasks import Classification
 from hyperjax.testing import assert_close
 from hyperjax.training import steps, transfer
-from hyperjax.training.recipe import Recipe
-from hyperjax.training.settings import resolve
+from hyperjax.training.config import resolve
+from hyperjax.training.workdir import Run
 from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.results.commands import command
@@ -58,9 +59,7 @@ def stored_settings(source=STORED, **changes):
 
 
 def layers_loaded(classes, source=STORED, **changes):
-    weights = transfer.starting_weights(
-        stored_settings(source, **changes), None, (12, 12, 1), classes
-    )
+    weights = transfer.starting_weights(stored_settings(source, **changes), (12, 12, 1), classes)
     original = flatten_dict(hj.load(STORED).variables)
     assert all(np.array_equal(x, original[place]) for place, x in flatten_dict(weights).items())
     return {name: sorted(layers) for name, layers in weights.items()}
@@ -107,7 +106,46 @@ def test_weights_files(tmp_path):
 def test_a_key_wins_over_what_would_carry_over():
     then = hj.load(STORED).preprocessing
     options = transfer.inherited_options(stored_settings(**{"data.image_size": 20, "data.std": 2}))
-    assert (options["mean"], options["std"], "image_size" in options) == (then.mean, [2], False)
+    assert (options["mean"], options["std"], "image_size" in options) == (then.mean, (2,), False)
+
+
+IMAGENET = {"image_size": 224, "crop_fraction": 0.95, "channels": 3, "normalise": True}
+IMAGENET |= {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def test_the_finetune_config_takes_the_size_and_statistics_of_a_work_folder(unbroken, tmp_path):
+    parent = hj.load(unbroken)
+    keys = {f"model.{key}": x for key, x in parent.config["model"].items()} | {"epochs": 1}
+
+    def finetuned(weights, **more):
+        overrides = keys | {"init_from": weights} | more
+        return hj.train("resnet18_finetune", runs.arrays(), overrides=overrides)
+
+    tuned = finetuned(unbroken)
+    assert tuned.preprocessing == parent.preprocessing
+    assert tuned.config["data"]["mean"] == list(parent.preprocessing.mean)
+    np.savez(tmp_path / "bare.npz", **flatten_dict(parent.variables, sep="/"))
+    bare = finetuned(tmp_path / "bare.npz", **{"data.image_size": 6}).preprocessing
+    assert (bare.shape, bare.mean, bare.crop_fraction) == ((6, 6, 3), IMAGENET["mean"], 0.95)
+
+
+def test_a_run_that_spelt_out_imagenets_preprocessing_is_the_finetune_configs():
+    spelt = {"default_preprocessing": "", "data": IMAGENET}
+    run = Run(
+        resolve("resnet18_finetune", spelt), ("a", "b"), data.Preprocessing(1, 1, 3), "", True
+    )
+    assert run.changes(resolve("resnet18_finetune")) == {}
+    smaller = resolve("resnet18_finetune", {"data.image_size": 64})
+    assert run.changes(smaller) == {"data.image_size": ([224], [64])}
+
+
+def test_a_trained_models_config_resumes_it_and_another_inherited_key_does_not(unbroken, tmp_path):
+    config = hj.load(unbroken).config | {"init_from": unbroken, "epochs": 1}
+    trained = hj.train(config, workdir=tmp_path)
+    assert trained.config["data"]["image_size"] == [8, 8]
+    assert hj.train(trained.config, workdir=tmp_path).result == trained.result
+    with refused("data.image_size was [], now [9]"):
+        hj.train(config, workdir=tmp_path, overrides={"data.image_size": 9})
 
 
 @pytest.mark.parametrize("name", ["resnet", "own"])
@@ -115,11 +153,12 @@ def test_a_frozen_body_runs_as_in_evaluation_with_no_backward_pass(name):
     model = nets.Net(3, rate=0)
     if name == "resnet":
         model = hj.models.create("resnet18", 3, width=2, blocks=(1,), method="block", remat=True)
-    parts = model, optax.sgd(1.0), Recipe((1.0,) * 3, freeze=("st*", "body", "norm"))
-    state = jax.jit(lambda: steps.initial_state(*parts, (4, 4, 3), 0))()
     preprocessing, (images, labels) = data.Preprocessing(4, 4, 3), examples(6, (4, 4, 3))
+    freeze = "st*", "body", "norm"
+    learner = steps.Learner(model, optax.sgd(1.0), Classification(3), preprocessing, freeze=freeze)
+    state = jax.jit(learner.initial_state)(0)
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
-    step = steps.make_train_step(*parts, preprocessing, data.Options())
+    step = learner.jitted_step()
     if name == "resnet":
         forward = steps.eval_step.lower(model, preprocessing, 3, state.variables, raw)
         counts = [p.as_text().count("convolution(") for p in (step.lower(state, raw, 0), forward)]

@@ -16,10 +16,10 @@ import hyperjax as hj
 from hyperjax import data
 from hyperjax.models.classifier import initial_variables
 from hyperjax.models.phm_copy import phm_copy
+from hyperjax.tasks import Classification
 from hyperjax.testing import assert_close, random_like
-from hyperjax.training import building, steps, transfer
-from hyperjax.training.recipe import Recipe, distilled
-from hyperjax.training.settings import resolve
+from hyperjax.training import steps, transfer
+from hyperjax.training.config import resolve
 from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.results.commands import assert_refused, command
@@ -57,10 +57,11 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
     images, labels = examples(6, (1, 1, 3))
     ours, theirs = random_like((np.zeros((3, 3), "f"),) * 2)
     variables = [{"params": {"dense": {"kernel": kernel}}} for kernel in (ours, theirs)]
-    parts = Linear(), optax.sgd(1.0), Recipe((1.0,) * 3, teacher_weight=0.7, teacher_temperature=3)
-    state = jax.jit(lambda: steps.initial_state(*parts, (1, 1, 3), 0, variables[0]))()
+    task = Classification(3, teacher_weight=0.7, teacher_temperature=3)
+    learner = steps.Learner(Linear(), optax.sgd(1.0), task, data.Preprocessing(1, 1, 3))
+    state = jax.jit(learner.initial_state)(0, variables[0])
     teacher = steps.Teacher(variables[1], Linear(), data.Preprocessing(1, 1, 3, (0.5,), (0.25,)))
-    step = steps.make_train_step(*parts, data.Preprocessing(1, 1, 3), data.Options())
+    step = learner.jitted_step()
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
     state, losses = steps.several_a_call(step, 1)(state, raw, 0, teacher)
 
@@ -76,7 +77,7 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
 
 def test_scores_of_zero_give_a_finite_gradient():
     def loss(logits):
-        return distilled(Recipe(()), 0.0, nn.softmax(logits), np.float32([0, 1, 0]))
+        return Classification(3).distilled(0.0, nn.softmax(logits), np.float32([0, 1, 0]))
 
     assert np.isfinite(jax.jit(jax.grad(loss))(np.float32([200, 0, 135]))).all()
 
@@ -101,13 +102,13 @@ def test_the_copy_of_an_nnx_model_starts_from_the_real_ones_weights(tmp_path):
     real |= {f"{name}/bias": np.ones(2 * shape[-1], "f") for name, shape in shapes.items()}
     np.savez(tmp_path / "real.npz", **real)
     settings = resolve({"phm": 2, "init_from": tmp_path / "real.npz"}, model=NNXNet)
-    variables = transfer.starting_weights(settings, NNXNet, (3, 2, 2), "ab")
+    variables = transfer.starting_weights(settings, (3, 2, 2), "ab")
     with_rules = [place[1] for place in flatten_dict(variables) if place[-1] == "rule"]
     assert sorted(with_rules) == ["body", "hidden"]
     y = x = random_like(np.zeros((2, 3, 2, 2), "f"))
     for name in shapes:
         y = y.reshape(2, -1) @ real[f"{name}/kernel"].reshape(y[0].size, -1) + 1
-    assert_close(jax.jit(building.create_model(settings, 2, NNXNet).apply)(variables, x), y, 1e-5)
+    assert_close(jax.jit(settings.build_model(2).apply)(variables, x), y, 1e-5)
 
 
 def test_one_command_compresses_a_users_network(tmp_path):

@@ -18,11 +18,9 @@ from safetensors.numpy import load_file, save_file
 import hyperjax as hj
 from hyperjax.errors import UserError
 from hyperjax.testing import assert_close, random_like
-from hyperjax.training import origins, shipped, transfer
-from hyperjax.training.building import named_class
-from hyperjax.training.checkpoints import Checkpoints
-from hyperjax.training.settings import resolve, with_absolute_sources
-from hyperjax.training.workdir import WorkFolder
+from hyperjax.training import transfer
+from hyperjax.training.config import resolve
+from hyperjax.training.workdir import Export, WorkFolder
 from hyperjax.weights.resnet_names import torch_state
 from tests.data.refusals import refused
 from tests.export import subjects
@@ -56,19 +54,22 @@ def timm_resnet18(state, images):
 def test_timms_resnet18_from_the_hub_on_a_photograph():
     settings = resolve("resnet18_finetune")
     try:
-        origin = origins.find(settings["init_from"])
+        origin = transfer.Origin.find(settings.init_from)
     except UserError as error:
         if str(error).startswith("Cannot download"):
             pytest.skip("the hub cannot be reached")
         raise
-    preprocessing, data = origin.preprocessing, settings["data"]
+    preprocessing, data = (
+        origin.preprocessing,
+        transfer.inherited_options(settings.replace({"init_from": ""})),
+    )
     for key in ("mean", "std", "crop_fraction"):
         assert np.allclose(getattr(preprocessing, key), data[key])
     photograph = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
     x = preprocessing.normalise(hj.data.read_images([photograph], preprocessing) / 255)
-    variables = transfer.starting_weights(settings, None, x.shape[1:], list(map(str, range(1000))))
+    variables = transfer.starting_weights(settings, x.shape[1:], list(map(str, range(1000))))
     logits = jax.jit(hj.models.create("resnet18", 1000, stem="imagenet").apply)(variables, x)
-    np.testing.assert_allclose(logits, timm_resnet18(load_file(origin.path), x), atol=1e-4)
+    np.testing.assert_allclose(logits, timm_resnet18(load_file(origin.weights), x), atol=1e-4)
     assert 652 in np.argsort(-logits[0])[:3]  # ImageNet's "military uniform".
 
 
@@ -86,7 +87,7 @@ def saved(tmp_path_factory):
 
 def start(origin, classes="ab", **changes):
     settings = resolve("resnet18_finetune", TINY | {"init_from": origin} | changes)
-    return transfer.starting_weights(with_absolute_sources(settings), None, (16, 16, 3), classes)
+    return transfer.starting_weights(settings, (16, 16, 3), classes)
 
 
 def test_a_file_a_folder_and_the_hub_give_the_body_and_a_head_that_fits(saved, monkeypatch):
@@ -120,12 +121,12 @@ def test_real_weights_are_fitted_to_a_phm_resnet(saved, caplog):
 def test_an_exported_file_gives_what_its_work_folder_does(tmp_path):
     folder = WorkFolder(Path(__file__).parents[1] / "training" / "stored" / "version1")
     run, file = folder.read_run(), tmp_path / "model.safetensors"
-    best = Checkpoints(folder.checkpoints).best(folder.read_history())
-    file.write_bytes(shipped.Shipped(run, best, None).to_bytes({}, file))
-    origin = origins.find(str(file))
+    best = folder.checkpoints.best(folder.read_history())
+    file.write_bytes(Export(file).to_bytes(run, best, None, {}))
+    origin = transfer.Origin.find(str(file))
     assert (origin.preprocessing, origin.class_names) == (run.preprocessing, ("dark", "light"))
     settings = resolve(run.config, {"init_from": file})
-    weights = transfer.starting_weights(settings, None, (12, 12, 1), run.class_names)
+    weights = transfer.starting_weights(settings, (12, 12, 1), run.class_names)
     assert_close(weights, best.variables(), 0)
 
 
@@ -208,7 +209,7 @@ def test_what_no_shape_shows_is_not_lost_on_the_way(tmp_path):
 
     def start_from(model):
         settings = resolve({"model": model, "init_from": file})
-        return transfer.starting_weights(settings, named_class(settings), (4, 4, 3), subjects.NAMES)
+        return transfer.starting_weights(settings, (4, 4, 3), subjects.NAMES)
 
     subjects.untrained(resnet | {"zero_first": True}, pixels).export(file)
     assert start_from(resnet | {"zero_first": True})

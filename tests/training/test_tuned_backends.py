@@ -1,4 +1,4 @@
-"""A run keeps the paths that the tuner chose for it."""
+"""A run keeps the backends that autotuning chose for it."""
 
 import json
 import shutil
@@ -9,24 +9,25 @@ import jax
 import pytest
 
 import hyperjax as hj
+from hyperjax.backends import autotuning
 from hyperjax.errors import UserError
-from hyperjax.ops import tuning
-from hyperjax.training import devices, tuned_paths
-from hyperjax.training.files import write_json
+from hyperjax.files import write_json
+from hyperjax.training import devices
+from hyperjax.training.workdir import WorkFolder, following
 from tests.training import runs
 
 
 def test_a_resumed_run_and_its_model_hold_to_the_record(
     train, tmp_path, tmp_path_factory, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "_cached", lambda contest, device: "matmul")
+    monkeypatch.setattr(autotuning, "_cached", lambda contest, device: "matmul")
     changes = {"model.method": "tuned", "epochs": 2}
     assert train(**changes) == 0
     choices = json.loads((tmp_path / "tuned.json").read_text())
     assert list(choices["cpu"].values()) == ["matmul"]  # At this width, the layers are alike.
     unbroken = shutil.copytree(tmp_path, tmp_path_factory.mktemp("tuned") / "run")
 
-    monkeypatch.setattr(tuning, "_cached", lambda contest, device: pytest.fail("timed again"))
+    monkeypatch.setattr(autotuning, "_cached", lambda contest, device: pytest.fail("timed again"))
     shutil.rmtree(tmp_path / "checkpoints" / str(2 * runs.EPOCH_STEPS))
     (tmp_path / "result.json").unlink()
     assert train(**changes) == 0
@@ -38,22 +39,22 @@ def test_other_processes_wait_for_the_first_and_time_nothing(tmp_path, monkeypat
     monkeypatch.setattr(devices, "is_leader", lambda: False)
     leader = threading.Timer(0.05, write_json, (tmp_path / "tuned.json", {"a layer": "winograd"}))
     leader.start()
-    with tuned_paths.recording(tmp_path):
-        assert tuning._decide.get()("a layer", pytest.fail) == "winograd"
+    with WorkFolder(tmp_path).recording_tuned():
+        assert autotuning._decide.get()("a layer", pytest.fail) == "winograd"
 
 
 @pytest.mark.parametrize("stored", [{"cpu": {"a layer": "winograd"}}, {"a layer": "winograd"}])
 def test_a_choice_holds_for_the_device_that_made_it(stored, tmp_path, monkeypatch):
     def followed():
-        with tuned_paths.following(tuned_paths.read(tmp_path)):
-            return tuning._decide.get()("a layer", pytest.fail)
+        with following(WorkFolder(tmp_path).read_tuned()):
+            return autotuning._decide.get()("a layer", pytest.fail)
 
     write_json(tmp_path / "tuned.json", stored)
     with monkeypatch.context() as patch:
         patch.setattr(jax, "devices", lambda *_: [types.SimpleNamespace(device_kind="a card")])
         assert followed() == "auto"
-        with tuned_paths.recording(tmp_path):
-            assert tuning._decide.get()("a layer", lambda: "factored_conv") == "factored_conv"
+        with WorkFolder(tmp_path).recording_tuned():
+            assert autotuning._decide.get()("a layer", lambda: "factored_conv") == "factored_conv"
         assert followed() == "factored_conv"
     assert followed() == "winograd"
 
@@ -61,4 +62,4 @@ def test_a_choice_holds_for_the_device_that_made_it(stored, tmp_path, monkeypatc
 def test_a_damaged_record_is_named(tmp_path):
     (tmp_path / "tuned.json").write_text('{"a layer": "wino')
     with pytest.raises(UserError, match=r"tuned\.json is damaged"):
-        tuned_paths.read(tmp_path)
+        WorkFolder(tmp_path).read_tuned()

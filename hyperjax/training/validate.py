@@ -1,0 +1,176 @@
+"""Refuses a run that cannot work, once the shape of its data is known and before that is loaded."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from hyperjax.data import first_line, host_memory
+from hyperjax.errors import UserError, located
+from hyperjax.models import classifier, custom
+from hyperjax.training import optimisation
+from hyperjax.training.config import Config
+from hyperjax.weights import freezing, patterns
+
+Shape = tuple[int, ...]
+
+
+def require_trainable(
+    config: Config, shape: Shape, num_classes: int, is_begun: bool = False
+) -> None:
+    """The model must suit the examples, the recipe, the trainer and the machine."""
+    model = config.build_model(num_classes)
+    variables = variable_shapes(model, shape)
+    if config.code.model:
+        # A run that has begun cannot change these keys.
+        is_soft = any((config.label_smoothing, config.mixup, config.cutmix)) and not is_begun
+        _require_contract(model, variables, shape, num_classes, is_soft)
+    if getattr(model, "axis_name", None) is not None and "batch_stats" in variables:
+        raise UserError(
+            "--config.model.axis_name is for your own code under jax.pmap. Leave it out: in "
+            "training, batch norm already spans every device."
+        )
+    patterns.require_matches("freeze", config.freeze, variables["params"])
+    patterns.require_matches("optimiser.no_decay", config.optimiser.no_decay, variables["params"])
+    trainable, weights = (
+        freezing.trainable(variables["params"], config.freeze),
+        config.class_weights,
+    )
+    if not trainable:
+        raise UserError("--config.freeze matches every parameter, which leaves none to train.")
+    if isinstance(weights, tuple) and len(weights) != num_classes:
+        raise UserError(
+            f"--config.class_weights has {len(weights)} numbers for {num_classes} classes."
+        )
+    _require_memory(config, variables, trainable, _optimiser_shapes(config, trainable), shape)
+
+
+def parameter_count(variables: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+
+
+def variable_shapes(model: nn.Module, shape: Shape) -> Any:
+    """The shapes of the model's variables, for examples of ``shape``, which it must take."""
+    initialise = functools.partial(classifier.initial_variables, model, shape=shape)
+    try:
+        return jax.eval_shape(initialise, jax.random.key(0))
+    except Exception as error:  # A custom model may raise anything.
+        sizes = "×".join(map(str, shape))
+        if not type(model).__module__.startswith("hyperjax."):
+            raise _failure(model, f"on inputs of {sizes}", error) from error
+        if not isinstance(error, ValueError):
+            raise
+        if len(shape) == 2:
+            raise UserError(f"The model cannot be built for series of {sizes}. {error}") from None
+        raise UserError(
+            f"The model cannot be built for images of {sizes}. {error}\n"
+            "Change that --config.model option, or resize with --config.data.image_size=N."
+        ) from None
+
+
+def _require_contract(
+    model: nn.Module, variables: Any, shape: Shape, num_classes: int, has_soft_targets: bool
+) -> None:
+    """Runs a custom model on shapes alone, in each way that a run will, to find its faults now."""
+    name, count = type(model).__name__, 3
+    if "params" not in variables:
+        raise UserError(f"{name} has no parameters to train.")
+    if any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(variables)):
+        raise UserError(
+            f"{name} keeps a random key as a variable, which no checkpoint can hold. "
+            "Call self.make_rng, or keep jax.random.key_data of it."
+        )
+
+    def use(targets: jax.Array, variables: Any) -> Any:
+        batch = classifier.blank_batch(shape, count)._replace(targets=targets)
+        apply = functools.partial(model.apply, variables, rngs=classifier.streams())
+        state = [collection for collection in variables if collection != "params"]
+        (losses, scores), _ = apply(batch, True, method=classifier.losses_of, mutable=state)
+        alone = apply(batch.images, method=classifier.scores_of)
+        return losses, scores, alone, apply(batch, method=classifier.pictures_of)
+
+    targets = jax.ShapeDtypeStruct((count, num_classes), jnp.float32)
+    try:
+        program, outputs = jax.make_jaxpr(use, return_shape=True)(targets, variables)
+    except Exception as error:  # It is the user's code, and may raise anything.
+        raise _failure(model, f"on a batch of {count} in {num_classes} classes", error) from error
+    losses, scores, alone, pictures = outputs
+    wanted = [
+        ("losses", losses, (count,)),
+        ("scores", scores, targets.shape),
+        ("scores", alone, targets.shape),
+        *((f"picture {title!r}", picture, (count, *shape)) for title, picture in pictures.items()),
+    ]
+    for what, found, sizes in wanted:
+        if (given := getattr(found, "shape", None)) != sizes:
+            raise UserError(f"For {count} examples, {name}'s {what} must be {sizes}; got {given}.")
+    if not all(title.isidentifier() for title in pictures):
+        raise UserError(f"{name}'s pictures become files, so name them as Python's variables are.")
+    read = (value for equation in program.eqns for value in equation.invars)
+    if has_soft_targets and not any(value is program.jaxpr.invars[0] for value in read):
+        raise UserError(
+            f"{name}.losses does not read batch.targets, which label smoothing, mixup and CutMix "
+            "need.\nUse them in place of batch.labels, or set those keys to 0."
+        )
+
+
+def _failure(model: nn.Module, when: str, error: Exception) -> UserError:
+    kind = type(model)
+    return UserError(f"{kind.__name__} fails {when}. {located(error, custom.file_of(kind))}")
+
+
+def _optimiser_shapes(config: Config, params: Any) -> Any:
+    """Those of the optimiser's state. A custom one also takes a step, on shapes alone."""
+
+    def loss_of(params: Any) -> jax.Array:
+        return optax.tree.norm(params).astype("float32")
+
+    def start(params: Any) -> Any:
+        optimiser = optimisation.make_optimiser(config, 1)
+        state = optimiser.init(params)
+        if config.code.optimiser or config.code.schedule:
+            loss = loss_of(params)
+            updates, state = optimisation.update(optimiser, params, state, params, loss, loss_of)
+            optimisation.evaluation_params(optax.apply_updates(params, updates), state)
+        return state
+
+    try:
+        return jax.eval_shape(start, params)
+    except UserError:
+        raise
+    except Exception as error:  # It is the user's code, and may raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The optimiser or its schedule cannot take a step. {cause}.") from error
+
+
+def _require_memory(
+    config: Config, variables: Any, trainable: Any, optimiser: Any, shape: Shape
+) -> None:
+    """Counts only what grows with the parameters, so no run that would fit is refused."""
+    state = _bytes([variables, optimiser, variables["params"] if config.ema else {}])
+    on_device = state + _bytes(trainable)  # With the gradients.
+    on_host = 2 * state  # A checkpoint, and the copy that is written or read back.
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        on_host += jax.local_device_count() * on_device
+    limits = {
+        device.device_kind: (on_device, (device.memory_stats() or {}).get("bytes_limit")),
+        "this machine": (on_host, host_memory()),
+    }
+    for place, (needed, limit) in limits.items():
+        if limit and needed > limit:
+            count = parameter_count(variables)
+            raise UserError(
+                f"{config.model.name} has {count:,} parameters for images of "
+                f"{'×'.join(map(str, shape))}. Training it needs at least {needed / 2**30:,.1f} "
+                f"GiB of memory, and {place} has {limit / 2**30:,.1f}.\n"
+                "A capsule network grows with the image: try --config.data.image_size=32. "
+                "Or lower --config.model.width."
+            )
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
