@@ -16,7 +16,7 @@ import numpy as np
 
 import hyperjax as hj
 from hyperjax.backends import METHODS
-from hyperjax.layers.real import RealConv
+from hyperjax.layers.linear import RealConv
 from hyperjax.native import library
 
 _LIMIT = 1e-4

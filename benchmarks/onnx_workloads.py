@@ -29,11 +29,11 @@ def _export(case: Case) -> None:
     import jax
 
     import hyperjax as hj
-    from hyperjax.weights import onnx_files, portable
+    from hyperjax.weights import export, onnx_files
 
     model, trial = hj.models.create(case.model, _CLASSES), _images(case)[:2]
     variables = jax.jit(model.init)(jax.random.key(0), trial)
-    content = onnx_files.to_bytes(portable.scores_function(model, variables), trial, {})
+    content = onnx_files.to_bytes(export.scores_function(model, variables), trial, {})
     _file().parent.mkdir(parents=True, exist_ok=True)
     _file().write_bytes(content)
 

@@ -33,14 +33,14 @@ class AuthorsQCN(hj.Classifier):
     @nn.compact
     def __call__(self, batch: hj.Batch) -> tuple[jax.Array, jax.Array]:
         """One loss an example, and the scores."""
-        front = capsules.DensePrimaryCapsules(PRIMARY_CAPSULES, name="primary")
+        primary = capsules.DensePrimaryCapsules(PRIMARY_CAPSULES, name="primary")
         routing = capsules.RoutedCapsules(
             self.num_classes,
             softmax_over="inputs" if self.route_over_inputs else "outputs",
             gain=UNIT_VARIANCE_GAIN if self.route_over_inputs else QCN_GAIN,
             name="routing",
         )
-        classes = routing(front(255 * batch.images if self.raw_input else batch.images))
+        classes = routing(primary(255 * batch.images if self.raw_input else batch.images))
         scores = capsules.length(classes)
         scores = nn.softmax(scores) if self.softmax_lengths else scores
         target = 255 * batch.pixels.mean(-1, keepdims=True) if self.raw_target else batch.pixels

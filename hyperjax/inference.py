@@ -21,8 +21,8 @@ def prepare(
     """Returns a jitted ``inputs → outputs`` whose kernels are already expanded or transformed.
 
     A model of `hyperjax.models` gives scores ``(batch, classes)`` in [0, 1], with batch norm folded
-    and no decoder. Any other module gives what its ``__call__`` does. The paths are chosen for the
-    shape of ``example``, but other batch sizes work too.
+    and no decoder. Any other module gives what its ``__call__`` does. The backends are chosen for
+    the shape of ``example``, but other batch sizes work too.
 
     ``others`` are examples of further inputs. ``options``, such as ``train=False`` or ``method=``,
     go to ``model.apply`` in every call; a call may replace those that are arrays.
@@ -49,8 +49,11 @@ def prepare(
     apply = functools.partial(model.apply, **options)
 
     @jax.jit
-    def gather(*args: Any) -> Any:
-        weights, missed = prepared.gather(functools.partial(apply, *args))
+    def gather(variables: Any, *inputs: Any) -> Any:
+        def run(variables: Any, **options: Any) -> Any:
+            return apply(variables, *inputs, **options)
+
+        weights, missed = prepared.gather(run, variables)
         if missed:
             warnings.warn(
                 f"prepare: {', '.join(missed)} will build kernels in every call, because a lifted "

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hyperjax.algebra import Algebra
 from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.checks import is_nnx, require_real
-from hyperjax.layers.base import Layer
+from hyperjax.layers.linear import LinearLayer
 from hyperjax.weights.conversion import to_real
 
 __all__ = [
@@ -75,7 +75,7 @@ def assert_close(actual: Any, expected: Any, tolerance: float = 1e-4, what: str 
 
 
 def assert_laws(algebra: Algebra | str, **laws: bool) -> None:
-    """Asserts that each law that is named holds (True) or fails (False), on random numbers.
+    """Asserts that each law that is named holds (True) or fails (False), on random elements.
 
     The laws are ``unital`` (component 0 is the identity), ``commutative``, ``associative``,
     ``alternative`` (``(a a) b = a (a b)`` and ``(b a) a = b (a a)``) and ``norms_multiply``
@@ -235,7 +235,7 @@ def assert_adjoint(
 
 
 def assert_initial_variance(
-    layer: Layer, x: ArrayLike, variance: float, tolerance: float = 0.1, seed: int = 0
+    layer: LinearLayer, x: ArrayLike, variance: float, tolerance: float = 0.1, seed: int = 0
 ) -> None:
     """Asserts that the mean square of the layer's fresh real kernel is near ``variance``.
 

@@ -1,9 +1,14 @@
 """Capsules: squashes, routing, the margin loss, capsule layers and decoders."""
 
 from hyperjax.capsules.decoders import ClassIndependentDecoder, DenseDecoder
-from hyperjax.capsules.efficient import AttentionCapsules, DepthwisePrimaryCapsules
-from hyperjax.capsules.layers import ConvPrimaryCapsules, DensePrimaryCapsules, RoutedCapsules
-from hyperjax.ops.routing import (
+from hyperjax.capsules.layers import (
+    AttentionCapsules,
+    ConvPrimaryCapsules,
+    DensePrimaryCapsules,
+    DepthwisePrimaryCapsules,
+    RoutedCapsules,
+)
+from hyperjax.ops.capsules import (
     attention_routing,
     dynamic_routing,
     exp_squash,

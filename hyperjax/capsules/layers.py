@@ -1,22 +1,36 @@
-"""Layers that make capsules from images, and capsules from capsules."""
+"""Capsule layers for linen: from images to primary capsules, and from capsules to capsules."""
 
 import dataclasses
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.typing import Dtype, PrecisionLike
+from flax.typing import Dtype, Initializer, PrecisionLike
 
-from hyperjax.capsules.kernel_and_bias import KernelAndBias
-from hyperjax.docstrings import with_all_fields
+from hyperjax import initializers
+from hyperjax.capsules import specs
 from hyperjax.functional import capsules as functions
-from hyperjax.layers.base import Layer
-from hyperjax.layers.real import RealConv
+from hyperjax.functional.norms import zero_masked
+from hyperjax.layers.linear import RealConv
+from hyperjax.layers.norms import BatchNorm
+from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of
 
 
-@with_all_fields(Layer)
+class KernelAndBias(nn.Module):
+    """Owns a ``kernel`` and a ``bias`` as `flax.linen.Dense` or `Conv` would, and returns them."""
+
+    shape: tuple[int, ...]
+    param_dtype: Dtype = jnp.float32
+    kernel_init: Initializer = LECUN
+
+    @nn.compact
+    def __call__(self) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", self.kernel_init, self.shape, self.param_dtype)
+        return kernel, self.param("bias", nn.initializers.zeros, self.shape[-1:], self.param_dtype)
+
+
 class ConvPrimaryCapsules(nn.Module):
-    """CapsNet's front: convolution → ReLU → convolution with stride 2 → squash.
+    """CapsNet's primary capsules: convolution → ReLU → convolution with stride 2 → squash.
 
     Images become ``(batch, positions · types, dim)``, with the type varying fastest.
 
@@ -25,6 +39,8 @@ class ConvPrimaryCapsules(nn.Module):
         dim: The dimension of a capsule.
         features: The channels of the first convolution.
         window: The height and width of each convolution's window.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
 
     >>> layer = hj.capsules.ConvPrimaryCapsules(types=2, features=8)
     >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 28, 28, 1)))[0].shape
@@ -63,9 +79,8 @@ class ConvPrimaryCapsules(nn.Module):
         return functions.as_capsules(conv(self.types * self.dim, 2, "capsules")(x), self.dim)
 
 
-@with_all_fields(Layer)
 class DensePrimaryCapsules(nn.Module):
-    """QCN's front: convolution → ReLU → one dense layer over the whole feature map → squash.
+    """QCN's primary capsules: convolution → ReLU → one dense layer over the feature map → squash.
 
     Images become ``(batch, capsules, dim)``.
 
@@ -74,8 +89,10 @@ class DensePrimaryCapsules(nn.Module):
         dim: The dimension of a capsule.
         features: The channels of the convolution.
         window: The height and width of its window.
-        method: "auto"; "tuned", which times the paths on the device; "block" (the definition);
+        method: "auto"; "tuned", which times the backends on the device; "block" (the definition);
             "matmul"; or "native". The parameters are the same for all.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
 
     >>> layer = hj.capsules.DensePrimaryCapsules(capsules=4, features=8)
     >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 28, 28, 1)))[0].shape
@@ -96,17 +113,88 @@ class DensePrimaryCapsules(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         functions.require_positive(self, "capsules", "dim", "features", "window")
         images = functions.checked_images(type(self).__name__, images, self.window)
-        filters, matrix = functions.dense_front_shapes(
+        filters, matrix = functions.dense_primary_shapes(
             images.shape[1:], self.window, self.features, self.capsules * self.dim
         )
         conv = KernelAndBias(filters, self.param_dtype, functions.centred_filters, name="conv")()
         dense = KernelAndBias(matrix, self.param_dtype, name="capsules")()
-        method = "block" if self.is_initializing() else self.method
-        x = functions.dense_front(images, conv, dense, method, self.dtype, self.precision)
+        method = method_of(self, self.is_initializing())
+        x = functions.dense_primary(images, conv, dense, method, self.dtype, self.precision)
         return functions.as_capsules(x, self.dim)
 
+    @nn.nowrap
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.dense_primary_spec(self, inputs, outputs)
 
-@with_all_fields(Layer)
+
+class DepthwisePrimaryCapsules(nn.Module):
+    """4 × (convolution → ReLU → batch norm) → a depthwise one over the whole map → `exp_squash`.
+
+    Images become ``(batch, capsules, dim)``.
+
+    Attributes:
+        capsules: How many capsules to make.
+        dim: The dimension of a capsule.
+        features: The channels of the first convolution. The next two have twice as many.
+        strides: Those of the four convolutions, which are unpadded, with windows of 5, 3, 3 and 3.
+        grid: If given, the map is first averaged over ``grid × grid`` equal cells. The same
+            parameters then serve images of any size.
+        axis_name: The mapped axis that batch norm spans, under `jax.pmap` or `jax.vmap`.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
+
+    >>> layer, images = hj.capsules.DepthwisePrimaryCapsules(), jnp.ones((1, 28, 28, 1))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), images)[0].shape
+    (1, 16, 8)
+    """
+
+    capsules: int = 16
+    dim: int = 8
+    _: dataclasses.KW_ONLY
+    features: int = 32
+    strides: tuple[int, ...] = (1, 1, 1, 2)
+    grid: int | None = None
+    axis_name: str | None = None
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    method: str = "auto"
+
+    @nn.compact
+    def __call__(
+        self, images: jax.Array, train: bool = False, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics."""
+        stages = functions.depthwise_stages(self)
+        least = functions.least_side(stages)
+        x = functions.checked_images("DepthwisePrimaryCapsules", images, least)
+        x = zero_masked(x, mask if train else None)
+        for index, (features, window, stride) in enumerate(stages):
+            conv = RealConv(
+                features,
+                (window, window),
+                strides=stride,
+                padding="VALID",
+                kernel_init=initializers.he(),
+                dtype=self.dtype,
+                param_dtype=self.param_dtype,
+                precision=self.precision,
+                method=self.method,
+                name=f"conv{index}",
+            )
+            norm = BatchNorm(
+                features, self.axis_name, self.param_dtype, method=self.method, name=f"norm{index}"
+            )
+            x = norm(conv(x, relu=True), train, mask)
+        shape = functions.depthwise_kernel_shape(stages, images.shape[1:], self.grid)
+        depthwise = KernelAndBias(shape, self.param_dtype, initializers.glorot(), name="depthwise")
+        return functions.depthwise_capsules(x, depthwise(), self.dim, self.grid is not None)
+
+    @nn.nowrap
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.depthwise_primary_spec(self, inputs, outputs)
+
+
 class RoutedCapsules(nn.Module):
     """Every input capsule votes for every output capsule, and dynamic routing sums the votes.
 
@@ -123,6 +211,8 @@ class RoutedCapsules(nn.Module):
             many types, the type varying fastest, and there is one transform for each type.
         gain: At initialisation, how many times longer than an input capsule the first sum of votes
             is. Squash shortens what is short, so under 2 the capsules of a stack fade away.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
 
     >>> layer, x = hj.capsules.RoutedCapsules(10, 16), jnp.ones((2, 6, 8))
     >>> y, state = layer.apply(layer.init(jax.random.key(0), x), x, mutable="intermediates")
@@ -154,8 +244,61 @@ class RoutedCapsules(nn.Module):
         transform = self.param("transform", lambda key: functions.fresh_transform(key, *start))
         options = self.iterations, self.softmax_over, self.dtype, self.precision
         if not self.is_mutable_collection("intermediates"):
-            method = "block" if self.is_initializing() else self.method
+            method = method_of(self, self.is_initializing())
             return functions.without_couplings(owner, x, transform, *options, method)
         capsules, couplings = functions.with_couplings(owner, x, transform, *options)
         self.sow("intermediates", "couplings", couplings)
         return capsules
+
+    @nn.nowrap
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.dynamic_routing_spec(self.iterations, inputs, outputs)
+
+
+class AttentionCapsules(nn.Module):
+    """Every input capsule votes for every output capsule, and `attention_routing` sums the votes.
+
+    ``(batch, inputs, input dim) → (batch, capsules, dim)``, so these layers stack. The parameters
+    are ``transform (inputs, capsules, input dim, dim)`` and ``prior (inputs, capsules)``. The
+    couplings ``(batch, inputs, capsules)`` are sown into the collection ``"intermediates"``.
+
+    Attributes:
+        capsules: How many capsules to make.
+        dim: Their dimension.
+        gain: At initialisation, how many times longer than an input capsule the sum of votes is,
+            with equal couplings.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+
+    >>> layer, x = hj.capsules.AttentionCapsules(10, 16), jnp.ones((2, 6, 8))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x)[0].shape
+    (2, 10, 16)
+    """
+
+    capsules: int
+    dim: int = 16
+    _: dataclasses.KW_ONLY
+    gain: float = 1.0
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        functions.require_positive(self, "capsules", "dim")
+        functions.require_gain("AttentionCapsules", self.gain)
+        functions.require_capsules("AttentionCapsules", x)
+        inputs, input_dim = x.shape[-2:]
+        shape = (inputs, self.capsules, input_dim, self.dim)
+        start = shape, inputs, self.gain, "outputs", self.param_dtype
+        transform = self.param("transform", lambda key: functions.fresh_transform(key, *start))
+        prior = self.param("prior", nn.initializers.zeros, shape[:2], self.param_dtype)
+        capsules, couplings = functions.attention_capsules(
+            x, transform, prior, dtype=self.dtype, precision=self.precision
+        )
+        self.sow("intermediates", "couplings", couplings)
+        return capsules
+
+    @nn.nowrap
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.attention_routing_spec(inputs, outputs)

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype
 
-from hyperjax.checks import require_integer, require_multiple
-from hyperjax.functional.operands import require_feature_axis
+from hyperjax.checks import require_feature_axis, require_integer, require_multiple
 from hyperjax.layers.linear import PHMDense
 from hyperjax.layers.rules import PHMRule
 
@@ -21,7 +20,8 @@ class PHMAdapter(nn.Module):
     ``up`` starts at zero, so a new adapter changes nothing.
 
     Attributes:
-        reduction: The input's width over the bottleneck's, which is rounded up to whole numbers.
+        reduction: The input's width over the bottleneck's, which is rounded up to a multiple of
+            ``n``.
         n: The number of components.
         rank: That of each component's kernel, or None for full kernels.
         shared_rule: A `PHMRule` for both layers. Compacter has one for all its adapters. By

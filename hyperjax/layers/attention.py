@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from hyperjax.functional import attention
-from hyperjax.functional.dropping import require_rate
-from hyperjax.layers.dense_and_conv import Dense
-from hyperjax.layers.inner import require_dense
-from hyperjax.layers.linear import PHMDense
+from hyperjax.functional.components import require_rate
+from hyperjax.layers.linear import Dense, PHMDense, require_dense
 from hyperjax.ops.sharding import whole_after
 
 _OWNER = "HyperAttention"
@@ -21,7 +19,7 @@ _OWNER = "HyperAttention"
 class HyperAttention(nn.Module):
     """`flax.linen.MultiHeadAttention` with hypercomplex ``query``, ``key``, ``value`` and ``out``.
 
-    Each head has whole numbers, as `hyperjax.split` cuts them, and its scores are real.
+    Each head has whole hypercomplex elements, as `hyperjax.split` cuts them. Its scores are real.
 
     Attributes:
         num_heads: The number of heads.
@@ -78,7 +76,7 @@ class HyperAttention(nn.Module):
         inner = features if self.qkv_features is None else self.qkv_features
         outer = features if self.out_features is None else self.out_features
         layers = [self.dense(inner, name=name) for name in ("query", "key", "value")]
-        n = layers[0]._components()
+        n = layers[0].as_linear().n
         attention.require_heads(_OWNER, self.num_heads, inner, n)
         query, key, value = (
             attention.to_heads(layer(x), self.num_heads, n)

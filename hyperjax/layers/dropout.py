@@ -1,4 +1,4 @@
-"""Dropout of whole hypercomplex numbers."""
+"""Dropout of whole hypercomplex elements."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from hyperjax.functional.dropping import dropped, require_droppable
+from hyperjax.functional.components import dropped, require_droppable
 
 
 class _Keys(nn.Module):
@@ -16,12 +16,12 @@ class _Keys(nn.Module):
 
 
 class HyperDropout(nn.Module):
-    """Zeroes all ``n`` components of a number together, and divides the rest by ``1 − rate``.
+    """Zeroes all ``n`` components of an element together, and divides the rest by ``1 − rate``.
 
-    Dropping single components would turn the numbers that remain.
+    Dropping single components would turn the elements that remain.
 
     Attributes:
-        rate: The chance that a number is dropped.
+        rate: The chance that an element is dropped.
         n: The number of components.
         broadcast_dims: The axes along which all positions share their fate.
         deterministic: Whether to drop nothing, as in evaluation. Give it here or in the call.

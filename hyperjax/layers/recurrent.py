@@ -9,26 +9,16 @@ import jax
 import jax.numpy as jnp
 from flax.linen.recurrent import flip_sequences
 
-from hyperjax.checks import require_integer, require_multiple
-from hyperjax.docstrings import with_all_fields
-from hyperjax.functional.operands import require_feature_axis
+from hyperjax.checks import require_feature_axis, require_integer, require_multiple
 from hyperjax.functional.recurrent import Activation, Carry, Cell, Gates, GRUGates, LSTMGates
-from hyperjax.layers.dense_and_conv import Dense
-from hyperjax.layers.inner import require_dense
-from hyperjax.layers.linear import QuaternionDense
+from hyperjax.layers.linear import Dense, QuaternionDense, require_dense
+from hyperjax.layers.rules import require_reachable
+from hyperjax.layers.spec import package_of
 from hyperjax.ops.sharding import whole_after
 
 
 class _Cell(nn.RNNCellBase):
-    """All gates share two dense layers: ``dense_i`` of the input, and ``dense_h`` of the state.
-
-    Attributes:
-        features: Real channels of the hidden state, a multiple of the component count.
-        dense: One of our dense layers, or a `functools.partial` of one, which sets its rule,
-            types, initialisers and ``method``.
-        gate_fn: The gates' activation, of each real number.
-        activation_fn: That of the candidate and the output.
-    """
+    """All gates share two dense layers: ``dense_i`` of the input, and ``dense_h`` of the state."""
 
     _gates: ClassVar[type[Gates]]
     features: int
@@ -45,7 +35,11 @@ class _Cell(nn.RNNCellBase):
     @nn.nowrap
     def initialize_carry(self, rng: Any, input_shape: tuple[int, ...]) -> Carry:
         """Zeros, for inputs ``(*batch, in)``."""
-        zeros = jnp.zeros((*input_shape[:-1], self.features), self._example_layer().param_dtype)
+        layer = self._example_layer()
+        rule = layer.as_linear().family.shared
+        if rule is not None and self.scope is not None and self.is_initializing():
+            require_reachable(rule, self)  # Inside an RNN's loop, the rule sees only that loop.
+        zeros = jnp.zeros((*input_shape[:-1], self.features), layer.param_dtype)
         return self._gates.carry_of(zeros)
 
     @property
@@ -58,28 +52,34 @@ class _Cell(nn.RNNCellBase):
         require_dense(owner, self.dense)
         require_integer(owner, features=self.features)
         layer = self.dense(self.features, parent=None)
-        require_multiple(owner, "features", self.features, layer._components())
+        require_multiple(owner, "features", self.features, layer.as_linear().n)
         return layer
 
     @nn.compact
     def _cell(self, in_features: int) -> Cell:
-        gates = self._gates(self._example_layer()._components(), self.gate_fn, self.activation_fn)
+        gates = self._gates(self._example_layer().as_linear().n, self.gate_fn, self.activation_fn)
         width = gates.count * self.features
         dense_i = self.dense(width, name="dense_i")
         dense_h = self.dense(width, name="dense_h", use_bias=False)
-        cell = Cell(gates, dense_i._operands(in_features), dense_h._operands(self.features))
+        cell = Cell(gates, dense_i.operands(in_features), dense_h.operands(self.features))
         if not (isinstance(gates, GRUGates) and dense_i.use_bias):
             return cell
         zeros, dtype = nn.initializers.zeros, dense_i.param_dtype
         return cell.with_last_bias(self.param("candidate_bias", zeros, (self.features,), dtype))
 
 
-@with_all_fields()
 class HyperLSTMCell(_Cell):
     """`flax.linen.LSTMCell` with hypercomplex weights (Parcollet and others, 2019).
 
     ``i, f, g, o = hj.split(dense_i(x) + dense_h(h), 4, n)``. Then ``c' = σ(f) c + σ(i) tanh(g)``
     and ``h' = σ(o) tanh(c')``, for each real number. The carry is ``(c, h)``.
+
+    Attributes:
+        features: Real channels of the hidden state, a multiple of the component count.
+        dense: One of our dense layers, or a `functools.partial` of one, which sets its rule,
+            types, initialisers and ``method``.
+        gate_fn: The gates' activation, of each real number.
+        activation_fn: That of the candidate and the output.
 
     >>> import flax.linen as nn
     >>> model, x = nn.RNN(hj.HyperLSTMCell(8)), jnp.ones((2, 5, 12))
@@ -91,13 +91,14 @@ class HyperLSTMCell(_Cell):
     _gates = LSTMGates
 
 
-@with_all_fields()
 class HyperGRUCell(_Cell):
     """`flax.linen.GRUCell` with hypercomplex weights.
 
     `hyperjax.split` cuts ``dense_i(x)`` and ``dense_h(h)`` into ``r, z, g``. Then
     ``h' = σ(z) h + (1 − σ(z)) tanh(g_x + σ(r) (g_h + candidate_bias))``, where ``r`` and ``z``
     are the sums of their two parts. The carry is ``h``.
+
+    As in `hyperjax.HyperLSTMCell`: ``features``, ``dense``, ``gate_fn`` and ``activation_fn``.
 
     >>> import flax.linen as nn
     >>> model, x = nn.RNN(hj.HyperGRUCell(8, hj.PHMDense)), jnp.ones((2, 5, 12))
@@ -113,7 +114,7 @@ class HyperRNN(nn.RNN):
     """`flax.linen.RNN` for our cells, with the same fields, parameters and values, but faster.
 
     It multiplies the inputs of all steps at once, and prepares the recurrent kernel once, on the
-    layer's fastest path. That kernel's gradient is one product too.
+    layer's fastest backend. That kernel's gradient is one product too.
 
     Attributes:
         cell: A `HyperLSTMCell` or a `HyperGRUCell`.
@@ -153,9 +154,8 @@ class HyperRNN(nn.RNN):
 def require_cell(cell: Any, base: type) -> None:
     """``base`` is the cell of the loop's framework."""
     if not isinstance(cell, base):
-        package = "hj" if base is _Cell else "hj.nnx"
         raise ValueError(
-            f"HyperRNN: cell must be an {package}.HyperLSTMCell or HyperGRUCell; got "
+            f"HyperRNN: cell must be an {package_of(base)}.HyperLSTMCell or HyperGRUCell; got "
             f"{type(cell).__module__}.{type(cell).__name__}. Flax's RNN takes any other."
         )
 

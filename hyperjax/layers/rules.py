@@ -1,4 +1,4 @@
-"""Where a linen layer's multiplication rule comes from: fixed, partly learned, or learned."""
+"""A learned rule that several linen layers share, and that Flax's transforms must not copy."""
 
 import dataclasses
 from typing import Any, cast
@@ -10,56 +10,8 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from flax.typing import Dtype
 
-from hyperjax.algebra import QUATERNION, Algebra
-from hyperjax.algebra.catalogue import as_algebra
-from hyperjax.functional.rules import Rule
-from hyperjax.layers import parameters
-from hyperjax.layers.base import Layer
-
-
-class Fixed(Layer):
-    """The rule of an algebra.
-
-    Attributes:
-        algebra: An `Algebra`, or its name.
-    """
-
-    algebra: Algebra | str = QUATERNION
-
-    @nn.nowrap
-    def _rule(self) -> Rule:
-        return Rule.of(as_algebra(self.algebra))
-
-
-class Quaternion(Layer):
-    """Hamilton's rule."""
-
-    @nn.nowrap
-    def _rule(self) -> Rule:
-        return Rule.of(QUATERNION)
-
-
-class Vectormap(Layer):
-    """Cyclic shifts, each block weighted by ``mixing (n, n)``.
-
-    Attributes:
-        n: The number of components.
-        learn_mixing: If False, ``mixing`` keeps its first signs and is no parameter.
-    """
-
-    n: int = 3
-    learn_mixing: bool = True
-
-    @nn.nowrap
-    def _rule(self) -> Rule:
-        return parameters.vectormap_rule(
-            self._label(), self.param, self.n, self.learn_mixing, self.param_dtype
-        )
-
-    @nn.nowrap
-    def _components(self) -> int:
-        return self.n
-
+from hyperjax.algebra import Algebra
+from hyperjax.layers import spec
 
 _STACKED = (
     "PHMRule: a scan or a vmap over 'params' would give each of its layers a copy of this shared "
@@ -67,34 +19,15 @@ _STACKED = (
     "functools.partial(hj.PHMDense, shared_rule=rule) instead, which Flax leaves alone. For a rule "
     "in each layer, make the PHMRule inside the mapped module."
 )
+_ORPHANED = (
+    "PHMRule: this rule belongs to no module outside its lifted transform, so each transformed "
+    "layer would get a copy of this shared rule. Make it in the model's compact method, or as an "
+    "attribute in its setup."
+)
 
 
 class CopiedRuleError(ValueError):
     """A transform would make several rules of a shared one."""
-
-
-class _Unread(struct.PyTreeNode, nn.meta.AxisMetadata[jax.Array]):
-    """A new rule until its first use. Flax tells such a box when it maps over the parameters."""
-
-    value: jax.Array
-
-    def unbox(self) -> jax.Array:
-        return self.value
-
-    def replace_boxed(self, val: Any) -> Any:
-        return self.replace(value=val)
-
-    def add_axis(self, index: int, params: Any) -> Any:
-        return self.value
-
-    def remove_axis(self, index: int, params: Any) -> Any:
-        raise CopiedRuleError(_STACKED)
-
-
-def unboxed(variables: Any) -> Any:
-    """What ``init`` gave, as plain arrays, and without the rules that no layer has used."""
-    flat = flatten_dict(variables, keep_empty_nodes=True)
-    return nn.unbox(unflatten_dict({k: x for k, x in flat.items() if not isinstance(x, _Unread)}))
 
 
 class PHMRule(nn.Module):
@@ -125,20 +58,19 @@ class PHMRule(nn.Module):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.scope is None:  # This runs again when a module adopts the rule.
-            maker = getattr(self.parent, "scope", None)
-            object.__setattr__(self, "_made_at", maker.debug_path if maker else ())
+            self._made_in = _outermost(self.parent).path if self.parent else ()
             return
         if not self.is_initializing() or self.has_variable("params", "rule"):
             return
-        if hasattr(self, "_made_at") and _is_cut_off(self):
-            raise CopiedRuleError(
-                f"PHMRule: {'/'.join(self.path)!r} belongs to no module outside its lifted "
-                "transform, so each transformed layer would get a copy of this shared rule. Make "
-                "it in the model's compact method, or as an attribute in its setup."
-            )
+        # An RNN's loop shares all the parameters of its cell.
+        is_adopted = "_made_in" in vars(self) and not isinstance(_outermost(self), nn.RNNCellBase)
+        if is_adopted:
+            require_reachable(self, self)
+        # Only a scan or a vmap closes unknown collections, unless the caller of `init` does.
+        may_be_stacked = is_adopted and not self.is_mutable_collection("any_other")
         # Drawn at once, since its first use may be inside a transform, from which it would leak.
         rule = self._rule(lambda _, draw: draw(self.make_rng("params")))
-        self.put_variable("params", "rule", _Unread(rule))
+        self.put_variable("params", "rule", (_Adopted if may_be_stacked else _Unread)(rule))
 
     @nn.compact
     def __call__(self) -> jax.Array:
@@ -151,46 +83,58 @@ class PHMRule(nn.Module):
         return self._rule(self.param)
 
     @nn.nowrap
-    def _rule(self, param: parameters.Param) -> jax.Array:
-        return parameters.learned_rule("PHMRule", param, self.n, self.algebra, self.param_dtype)
+    def _rule(self, param: spec.Param) -> Any:
+        family = spec.learned_family("PHMRule", self.n, self.algebra)
+        return family.rule(param, self.param_dtype).tensor
 
 
-def _is_cut_off(rule: Any) -> bool:
-    """Whether a transform hides from the rest of the model the layer that has adopted ``rule``."""
-    of_whole_model = "jit()", "remat()"
-    transforms = set(rule.scope.debug_path) - {*rule.path, *rule._made_at, *of_whole_model}
-    is_in_cell = isinstance(rule.parent.parent, nn.RNNCellBase)  # Its loop shares all parameters.
-    return len(transforms) > is_in_cell
+def require_reachable(rule: PHMRule, user: nn.Module) -> None:
+    """A lifted transform must not lie between where a rule was made and the module to adopt it."""
+    made_in = vars(rule).get("_made_in")
+    if made_in is not None and _outermost(user).path != made_in:
+        raise CopiedRuleError(_ORPHANED)
 
 
-class PHM(Layer):
-    """A learned ``rule (n, n, n)``.
+def unboxed(variables: Any) -> Any:
+    """What ``init`` gave, as plain arrays, and without the rules that no layer has used."""
+    flat = flatten_dict(variables, keep_empty_nodes=True)
+    return nn.unbox(unflatten_dict({k: x for k, x in flat.items() if not isinstance(x, _Unread)}))
 
-    Attributes:
-        n: The number of components.
-        algebra: An algebra of ``n`` components, or its name, at whose rule to start. By default the
-            rule starts at random.
-        learn_rule: If False, the algebra's rule is a constant and no parameter.
-        shared_rule: A `PHMRule` to use in place of a rule of the layer's own.
-        rank: Stores each ``kernel[c]`` as ``kernel_left[c] @ kernel_right[c]``, of shapes
-            ``(*window, in/n, rank)`` and ``(rank, out/n)``.
-    """
 
-    n: int = 4
-    _: dataclasses.KW_ONLY
-    algebra: Algebra | str | None = None
-    learn_rule: bool = True
-    shared_rule: PHMRule | None = None
-    rank: int | None = None
+def _outermost(module: Any) -> nn.Module:
+    """The model or, inside a lifted transform, the module that it transforms."""
+    while isinstance(module.parent, nn.Module):
+        module = module.parent
+    return module
 
-    @nn.nowrap
-    def _rule(self) -> Rule:
-        return parameters.phm_rule(self._label(), self.param, self, PHMRule)
 
-    @nn.nowrap
-    def _components(self) -> int:
-        return self.n
+class _Box(struct.PyTreeNode, nn.meta.AxisMetadata[jax.Array]):
+    """Flax tells a box when a scan or a vmap slices its parameter, or stacks it."""
 
-    @nn.nowrap
-    def _rank(self) -> int | None:
-        return self.rank
+    value: jax.Array
+
+    def unbox(self) -> jax.Array:
+        return self.value
+
+    def replace_boxed(self, val: Any) -> Any:
+        return self.replace(value=val)
+
+
+class _Unread(_Box):
+    """A new rule until its first use."""
+
+    def add_axis(self, index: int, params: Any) -> Any:
+        return self.value
+
+    def remove_axis(self, index: int, params: Any) -> Any:
+        raise CopiedRuleError(_STACKED)
+
+
+class _Adopted(_Box):
+    """A rule from outside, in a model that may as a whole be under a scan or a vmap."""
+
+    def add_axis(self, index: int, params: Any) -> Any:
+        raise CopiedRuleError(_ORPHANED)
+
+    def remove_axis(self, index: int, params: Any) -> Any:
+        return self

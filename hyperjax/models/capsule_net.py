@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from hyperjax import capsules as caps
-from hyperjax.docstrings import with_all_fields
 from hyperjax.models.classifier import Batch, Classifier
 
 _RECONSTRUCTION_WEIGHT = 0.0005
@@ -49,25 +48,27 @@ class CapsuleOutput(NamedTuple):
     reconstruction: jax.Array
 
 
-@with_all_fields()
 class CapsuleNet(Classifier):
     """Images ``(batch, height, width, channels)`` to a `CapsuleOutput`.
 
     Attributes:
         primary: "dense" (QCN), "conv" (CapsNet) or "depthwise" (Efficient-CapsNet).
-        primary_capsules: The capsules of a dense or depthwise front.
-        capsule_types: The capsules at each position of a convolutional front.
+        primary_capsules: How many dense or depthwise primary capsules there are.
+        capsule_types: The convolutional primary capsules at each position.
         decoder: "dense"; "class_independent" (QCN+); or "thumbnail", which enlarges 16×16 pixels.
         width: The channels of the first convolution.
-        strides: Those of a depthwise front's four convolutions.
-        grid: The side to which a depthwise front averages its feature map, so that its size does
-            not depend on the image's.
+        strides: Those of the four convolutions before depthwise primary capsules.
+        grid: The side to which depthwise primary capsules average their feature map, so that their
+            size does not depend on the image's.
         routing: "dynamic" or "attention".
         routing_iterations: The rounds of `hyperjax.capsules.dynamic_routing`.
         softmax_over: What the couplings of routing sum to 1 over: "outputs" or "inputs".
-        share_transforms: Whether all positions share a transform. A dense front has no positions,
-            so there all primary capsules share one.
+        share_transforms: Whether all positions share a transform. Dense primary capsules have no
+            positions, so they all share one.
         one_transform: Whether all primary capsules share one, whatever their type (Aff-CapsNets).
+
+    As in `hyperjax.Classifier`: ``num_classes``, ``dtype``, ``param_dtype``, ``precision``,
+    ``axis_name``, ``method`` and ``remat``.
 
     >>> model, images = hj.models.CapsuleNet(10), jnp.ones((2, 28, 28, 1))
     >>> jax.eval_shape(model.init_with_output, jax.random.key(0), images)[0].lengths.shape
@@ -106,7 +107,7 @@ class CapsuleNet(Classifier):
             if (given := getattr(self, field)) not in choices:
                 wanted = " or ".join(map(repr, choices))
                 raise ValueError(f"{field} must be {wanted}; got {given!r}.")
-        capsules = self._route(self._front(images, train, mask))
+        capsules = self._route(self._primary(images, train, mask))
         lengths = caps.length(capsules)
         chosen = lengths.argmax(-1) if labels is None else jnp.asarray(labels)
         decoded = capsules if nudge is None else capsules + nudge[:, None]
@@ -114,18 +115,18 @@ class CapsuleNet(Classifier):
         return CapsuleOutput(lengths, capsules, reconstruction)
 
     @nn.nowrap
-    def _front(self, images: jax.Array, train: bool, mask: jax.Array | None) -> jax.Array:
+    def _primary(self, images: jax.Array, train: bool, mask: jax.Array | None) -> jax.Array:
         fields = {"features": self.width, "method": self.method, "name": "primary"}
         fields |= self._numerics()
         if self.primary == "depthwise":
-            front: Any = caps.DepthwisePrimaryCapsules
-            front = nn.remat(front, static_argnums=(2,)) if self.remat else front
+            stage: Any = caps.DepthwisePrimaryCapsules
+            stage = nn.remat(stage, static_argnums=(2,)) if self.remat else stage
             fields |= {"strides": self.strides, "grid": self.grid, "axis_name": self.axis_name}
-            return front(self.primary_capsules, **fields)(images, train, mask)
+            return stage(self.primary_capsules, **fields)(images, train, mask)
         dense = self.primary == "dense"
-        front = caps.DensePrimaryCapsules if dense else caps.ConvPrimaryCapsules
-        front = nn.remat(front) if self.remat else front
-        return front(self.primary_capsules if dense else self.capsule_types, **fields)(images)
+        stage = caps.DensePrimaryCapsules if dense else caps.ConvPrimaryCapsules
+        stage = nn.remat(stage) if self.remat else stage
+        return stage(self.primary_capsules if dense else self.capsule_types, **fields)(images)
 
     @nn.nowrap
     def _route(self, x: jax.Array) -> jax.Array:

@@ -4,15 +4,14 @@ import dataclasses
 import functools
 from typing import Any
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 
+from hyperjax import walk
 from hyperjax.algebra import QUATERNION, REAL, Algebra
 from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.errors import suggestion
-from hyperjax.layers import linear, rules
-from hyperjax.layers.real import RealConv
+from hyperjax.layers import linear
 from hyperjax.models.capsule_net import CapsuleNet, idle_fields
 from hyperjax.models.classifier import Classifier
 from hyperjax.models.conv_net import ConvNet
@@ -184,7 +183,7 @@ def _resnet(family: str, depth: int, widening: int, num_classes: int, **override
     return ResNet(num_classes, conv=conv, n=n, **fields | overrides)
 
 
-@functools.cache  # Equal arguments give equal models, which then share their compiled code.
+@functools.lru_cache(maxsize=128)  # Equal arguments give equal models, which share compiled code.
 def _convolution(
     conv: str | Algebra | ModuleFactory, n: int | None, learn_mixing: bool | None
 ) -> tuple[ModuleFactory, int]:
@@ -204,11 +203,10 @@ def _convolution(
     if n not in (None, algebra.n):
         raise ValueError(f"A {algebra.name} convolution has {algebra.n} components, not n={n}.")
     if algebra == REAL:
-        return RealConv, 1
+        return linear.RealConv, 1
     return functools.partial(linear.HyperConv, algebra=algebra), algebra.n
 
 
 def _components(layer: Any) -> int:
-    if isinstance(layer, rules.Fixed):
-        return as_algebra(layer.algebra).n
-    return 1 if isinstance(layer, RealConv | nn.Conv) else getattr(layer, "n", QUATERNION.n)
+    linear = walk.describe(layer).linear
+    return linear.n if linear else getattr(layer, "n", QUATERNION.n)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from flax.typing import Dtype, PrecisionLike
 
+from hyperjax import walk
+from hyperjax.checks import checked_one_hot, nan_unless
 from hyperjax.layers.rules import unboxed
-from hyperjax.ops.labels import checked_one_hot, nan_unless
 
 
 class Batch(NamedTuple):
@@ -55,7 +56,7 @@ class Classifier(nn.Module):
         precision: The precision of every product, as in `jax.lax`. "highest" keeps a GPU from
             rounding float32 to TF32.
         axis_name: The mapped axis that batch norm spans, under `jax.pmap` or `jax.vmap`.
-        method: "auto", or the path that every layer is to take.
+        method: "auto", or the backend that every layer is to take.
         remat: Whether to recompute activations in the backward pass, to save memory.
 
     >>> import flax.linen as nn
@@ -135,13 +136,19 @@ def blank_batch(shape: tuple[int, ...], count: int = 1) -> Batch:
     return Batch(images, jnp.zeros(count, jnp.int32), images, jnp.ones(count, bool))
 
 
+def example_batch(model: nn.Module, shape: tuple[int, ...]) -> Batch:
+    """One blank example, with all that the loss of ``model`` may read."""
+    batch = blank_batch(shape)
+    if isinstance(model, Classifier):
+        return batch._replace(targets=nn.one_hot(batch.labels, model.num_classes))
+    return batch
+
+
 def initial_variables(
     model: nn.Module, key: jax.Array, shape: tuple[int, ...], train: bool = False
 ) -> dict[str, Any]:
     """The variables that a run carries from step to step, for examples of ``shape``."""
-    batch = blank_batch(shape)
-    if isinstance(model, Classifier):
-        batch = batch._replace(targets=nn.one_hot(batch.labels, model.num_classes))
+    batch = example_batch(model, shape)
     variables = unboxed(model.init(streams(key), batch, train, method=losses_of))
     # What `sow` collects is a tuple that grows with every call: an output, and no state.
     kept = {
@@ -151,6 +158,11 @@ def initial_variables(
     }
     # A checkpoint keeps no weak types.
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), kept)
+
+
+def walk_classifier(model: nn.Module, shape: tuple[int, ...], train: bool = False) -> walk.Walk:
+    """The modules and the variables' shapes, for one example of ``shape``."""
+    return walk.of_linen(lambda key: initial_variables(model, key, shape, train))
 
 
 def _logits(model: Any, images: jax.Array, train: bool) -> jax.Array:

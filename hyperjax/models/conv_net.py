@@ -9,21 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from hyperjax import initializers
-from hyperjax.docstrings import with_all_fields
 from hyperjax.functional.capsules import checked_images, require_positive
-from hyperjax.layers.real import RealConv
+from hyperjax.layers.linear import RealConv
 from hyperjax.models.classifier import Classifier
 
 _STAGES, _WINDOW, _DROPOUT = 3, 5, 0.5
 
 
-@with_all_fields()
 class ConvNet(Classifier):
     """3 × (5×5 convolution → ReLU → 2×2 max pool) → dense → ReLU → dropout of half → logits.
 
     Attributes:
         width: The channels of the first convolution. Each later one doubles them.
         hidden: The features of the dense layer.
+
+    As in `hyperjax.Classifier`: ``num_classes``, ``dtype``, ``param_dtype``, ``precision``,
+    ``axis_name``, ``method`` and ``remat``.
 
     >>> model, images = hj.models.ConvNet(10), jnp.ones((2, 40, 40, 1))
     >>> jax.eval_shape(model.init_with_output, jax.random.key(0), images)[0].shape

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 import flax.linen as nn
 
+from hyperjax import schema
 from hyperjax.checks import is_nnx
 from hyperjax.errors import UserError, located
 
@@ -168,7 +169,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_same(default: Any, value: Any) -> bool:
-    return repr(default) == repr(_converted(value, Any))
+    return repr(default) == repr(schema.converted(value, Any))
 
 
 def _typed(kind: ModelClass, field: inspect.Parameter, value: Any) -> Any:
@@ -179,8 +180,10 @@ def _typed(kind: ModelClass, field: inspect.Parameter, value: Any) -> Any:
             hint = typing.get_type_hints(holder, vars(sys.modules[kind.__module__]))["hint"]
         except NameError:  # It is imported only for a type checker.
             hint = Any
+    if isinstance(value, str) and _takes_only_several(hint):
+        value = value.split(",")
     try:
-        return _converted(value, hint)
+        return schema.converted(value, hint)
     except TypeError:
         wanted = hint.__name__ if type(hint) is type else hint
         raise UserError(
@@ -188,29 +191,7 @@ def _typed(kind: ModelClass, field: inspect.Parameter, value: Any) -> Any:
         ) from None
 
 
-def _converted(value: Any, hint: Any) -> Any:
-    """A JSON value as the type ``hint``, or `TypeError`. A type that JSON lacks takes any."""
-    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
-        for part in sorted(parts, key=lambda part: part is not type(value)):
-            try:
-                return _converted(value, part)
-            except TypeError:
-                continue
-        raise TypeError(value)
-    if kind in _SEQUENCES:
-        if isinstance(value, str):
-            value = value.split(",")
-        items = value if isinstance(value, list | tuple) else [value]
-        if kind is not tuple or not parts or parts[-1] is ...:
-            parts = (parts[0] if parts else Any,) * len(items)
-        if len(parts) != len(items):
-            raise TypeError(value)
-        return tuple(map(_converted, items, parts))
-    if type(value) is int and kind in (float, str):
-        return kind(value)
-    is_other_type = kind in (bool, int, float, str, types.NoneType) and type(value) is not kind
-    is_other_value = kind is typing.Literal and value not in parts
-    if is_other_type or is_other_value or kind is collections.abc.Callable:
-        raise TypeError(value)
-    return tuple(_converted(item, Any) for item in value) if isinstance(value, list) else value
+def _takes_only_several(hint: Any) -> bool:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    kinds = {typing.get_origin(x) or x for x in (typing.get_args(hint) if is_union else [hint])}
+    return str not in kinds and not kinds.isdisjoint(_SEQUENCES)

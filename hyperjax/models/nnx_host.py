@@ -16,18 +16,15 @@ import jax.numpy as jnp
 from flax import nnx, serialization
 from flax.traverse_util import unflatten_dict
 
+from hyperjax import walk
 from hyperjax.layers import prepared as linen_prepared
+from hyperjax.layers.spec import Shape, block_only, method_of
 from hyperjax.models.classifier import Batch, Classifier
 from hyperjax.nnx import prepared
-from hyperjax.nnx.interception import intercept
-from hyperjax.ops.plan import METHODS
-
-Place = tuple[str, ...]
-Shape = tuple[int, ...]
 
 
 class Host(Classifier):
-    """``kind(**arguments)``. With ``method="block"``, all our layers in it take that path."""
+    """``kind(**arguments)``. With ``method="block"``, all our layers in it take that backend."""
 
     kind: ClassVar[Any]
     arguments: tuple[tuple[str, Any], ...] = ()
@@ -50,13 +47,6 @@ class Host(Classifier):
             return {}
         return self._run("pictures", batch.images, False, batch)
 
-    def has_frozen_statistics(self, place: Place) -> bool:
-        """Whether the norm there keeps to its running statistics. ``freeze`` intercepts this."""
-        return False
-
-    def before_call(self, model: nnx.Module) -> None:
-        """The summary intercepts this, to watch the layers."""
-
     @nn.nowrap
     def as_nnx(self, variables: Mapping[str, Any], shape: Shape) -> nnx.Module:
         """The user's module for examples of ``shape``, in evaluation mode."""
@@ -67,7 +57,7 @@ class Host(Classifier):
     @nn.nowrap
     def module(self, variables: Mapping[str, Any], shape: Shape, key: jax.Array) -> nnx.Module:
         """The user's module with ``variables``, and random streams made from ``key``."""
-        graph, state = jax.eval_shape(lambda key: nnx.split(self._created(key, shape)), key)
+        graph, state = jax.eval_shape(lambda key: nnx.split(self.create_nnx(key, shape)), key)
         filled = []
         for index, (path, leaf) in enumerate(nnx.to_flat_state(state)):
             if isinstance(leaf, nnx.RngKey):
@@ -75,14 +65,15 @@ class Host(Classifier):
             elif isinstance(leaf, nnx.RngCount):
                 value = jnp.zeros(leaf.shape, leaf.dtype)
             else:
-                stored = functools.reduce(operator.getitem, _place(path, leaf), variables)
+                stored = functools.reduce(operator.getitem, _stored_at(path, leaf), variables)
                 arrays = jax.tree.map(jnp.asarray, stored)
                 value = serialization.from_state_dict(_value(leaf), arrays)
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         return nnx.merge(graph, nnx.from_flat_state(filled), copy=True)
 
     @nn.nowrap
-    def _created(self, key: jax.Array, shape: Shape) -> nnx.Module:
+    def create_nnx(self, key: jax.Array, shape: Shape) -> nnx.Module:
+        """The user's module, with fresh variables."""
         offered = {"num_classes": self.num_classes, "input_shape": shape, "rngs": nnx.Rngs(key)}
         with nnx.use_eager_sharding(False):  # The trainer gives every device all the variables.
             return self.kind(**dict(self.arguments), **_taken(self.kind.__init__, offered))
@@ -91,63 +82,40 @@ class Host(Classifier):
     def _run(self, method: str, images: jax.Array, train: bool, argument: Any) -> Any:
         shape = images.shape[1:]
         if self.is_initializing():
-            self._store(_arrays(self._created(self.make_rng("params"), shape)))
+            self._store(_arrays(self.create_nnx(self.make_rng("params"), shape)))
         key = self.make_rng("dropout") if train or self.has_rng("dropout") else jax.random.key(0)
         own_key, call_key = jax.random.split(key)
         model = self.module(self.variables, shape, own_key)
-        self._set_modes(model, train)
+        (model.train if train else model.eval)()
 
         def call(model: nnx.Module) -> Any:
             function = getattr(model, method)
             offered = {"train": train, "rngs": nnx.Rngs(call_key)}
-            return function(argument, **_taken(function, offered))
+            with block_only(method_of(self) == "block"):
+                return function(argument, **_taken(function, offered))
 
         if weights := linen_prepared.find_or_keep(self, lambda: prepared.gather(model, call)):
             prepared.attach(model, weights)
         known = _arrays(model).keys()
-        self.before_call(model)
+        walk.hosted(model)
         result = call(model)
         if not self.is_initializing():
             now = _arrays(model)  # What the call has sown is an output, and no state.
-            self._store({place: now[place] for place in known if place[0] != "params"})
+            self._store({path: now[path] for path in known if path[0] != "params"})
         return result
 
     @nn.nowrap
-    def _set_modes(self, model: nnx.Module, train: bool) -> None:
-        if train:
-            model.train()
-        else:
-            model.eval()
-        modules: Any = nnx.iter_modules(model)
-        for path, module in modules:
-            is_norm = hasattr(module, "use_running_average")
-            if is_norm and self.has_frozen_statistics(tuple(map(str, path))):
-                intercept(module, _with_running_statistics)
-            is_ours = any(base.__module__.startswith("hyperjax.") for base in type(module).__mro__)
-            if self.method == "block" and is_ours and getattr(module, "method", None) in METHODS:
-                module.method = "block"
-
-    @nn.nowrap
-    def _store(self, arrays: Mapping[Place, Any]) -> None:
+    def _store(self, arrays: Mapping[walk.Path, Any]) -> None:
         for collection, tree in unflatten_dict(arrays).items():
             if self.is_mutable_collection(collection):
                 for name, value in tree.items():
                     self.put_variable(collection, name, value)
 
 
-@functools.cache  # Equal hosts share their compiled code.
+@functools.lru_cache(maxsize=64)  # Equal hosts share their compiled code.
 def host_of(kind: type) -> type[Host]:
     """A host that bears the name and the module of ``kind``, which messages show."""
     return type(kind.__name__, (Host,), {"kind": kind, "__module__": kind.__module__})
-
-
-def _with_running_statistics(call: Any, *args: Any, **options: Any) -> Any:
-    """A call's own ``use_running_average`` overrides the module's, so both are set."""
-    call.__self__.use_running_average = True
-    given = inspect.signature(call).bind(*args, **options)
-    if "use_running_average" in given.arguments:
-        given.arguments["use_running_average"] = True
-    return call(*given.args, **given.kwargs)
 
 
 def _taken(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,16 +123,18 @@ def _taken(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in offered.items() if name in names}
 
 
-def _place(path: tuple[Any, ...], leaf: Any) -> Place:
+def _stored_at(path: tuple[Any, ...], leaf: Any) -> walk.Path:
     if isinstance(leaf, nnx.Param):
         return "params", *map(str, path)
     return "batch_stats" if isinstance(leaf, nnx.BatchStat) else "state", *map(str, path)
 
 
-def _arrays(model: nnx.Module) -> dict[Place, Any]:
+def _arrays(model: nnx.Module) -> dict[walk.Path, Any]:
     """All of the state but the random streams."""
     leaves = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-    return {_place(path, leaf): serialization.to_state_dict(_value(leaf)) for path, leaf in leaves}
+    return {
+        _stored_at(path, leaf): serialization.to_state_dict(_value(leaf)) for path, leaf in leaves
+    }
 
 
 def _value(leaf: Any) -> Any:

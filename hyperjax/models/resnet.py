@@ -8,19 +8,19 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hyperjax import initializers
 from hyperjax.algebra import Algebra
 from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.checks import require_real
-from hyperjax.docstrings import with_all_fields
 from hyperjax.functional.components import lift_image
-from hyperjax.functional.real_norm import zero_masked
-from hyperjax.layers.batch_norm import BatchNorm
-from hyperjax.layers.dense_and_conv import Conv
-from hyperjax.layers.linear import PHMDense
-from hyperjax.layers.real import RealConv
+from hyperjax.functional.norms import zero_masked
+from hyperjax.layers.linear import Conv, PHMDense, RealConv
+from hyperjax.layers.norms import BatchNorm
+from hyperjax.layers.spec import LayerSpec, Linear, Shape
 from hyperjax.models.classifier import Batch, Classifier, cross_entropy
+from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import whole_after
 
@@ -100,11 +100,14 @@ class PHMHead(PHMDense):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         x = jnp.pad(inputs, [(0, 0), (0, -inputs.shape[-1] % self.n)])
-        y = self._multiply(x, Geometry(), self.features + -self.features % self.n)
-        return self._add_bias(y[:, : self.features])
+        operands = self.operands(x.shape[-1])
+        return Epilogue(shift=operands.bias)(operands.multiply(x, Geometry())[:, : self.features])
+
+    @nn.nowrap
+    def as_linear(self, in_features: int | None = None) -> Linear:
+        return dataclasses.replace(super().as_linear(in_features), pads=True)
 
 
-@with_all_fields()
 class ResNet(Classifier):
     """Images ``(batch, height, width, channels)`` to logits ``(batch, num_classes)``.
 
@@ -124,6 +127,9 @@ class ResNet(Classifier):
         stem: "small" (3×3) or "imagenet" (7×7 with stride 2, and a max pool).
         zero_first: Puts RGB behind a zero channel even where ``n`` is under 4, as the weights of
             HyperNets' ResNets expect.
+
+    As in `hyperjax.Classifier`: ``num_classes``, ``dtype``, ``param_dtype``, ``precision``,
+    ``axis_name``, ``method`` and ``remat``.
 
     >>> model = hj.models.ResNet(10, blocks=(1, 1), width=8, conv=hj.QuaternionConv, n=4)
     >>> jax.eval_shape(model.init_with_output, jax.random.key(0), jnp.ones((2, 8, 8, 3)))[0].shape
@@ -186,6 +192,14 @@ class ResNet(Classifier):
         return head(self.num_classes, name="head")(x.mean((1, 2)[:rank]))
 
     @nn.nowrap
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        if not inputs:
+            return LayerSpec("ResNet")
+        with jax.ensure_compile_time_eval():  # The caller may be under jit.
+            is_read = np.asarray(self._lifted(jnp.ones(inputs[-1]))) != 0
+        return LayerSpec("ResNet", outputs, real_inputs={("stem", "conv"): is_read})
+
+    @nn.nowrap
     def _lifted(self, images: jax.Array) -> jax.Array:
         if self.zero_first and images.shape[-1] in (1, 3):
             images = lift_image(images, 4)
@@ -196,7 +210,7 @@ class ResNet(Classifier):
         stages = len(self.blocks)
         if self.widths and len(self.widths) != stages:
             raise ValueError(
-                f"widths must have a number for each of the {stages} stages of "
+                f"widths must have a width for each of the {stages} stages of "
                 f"blocks={self.blocks}; got {self.widths}."
             )
         return self.widths or tuple(self.width << stage for stage in range(stages))

@@ -1,4 +1,4 @@
-"""Every layer as a module of `flax.nnx`, with the parameters and the values of its linen twin.
+"""Every layer as a module of `flax.nnx`, with the parameters and values of its linen namesake.
 
 >>> from flax import nnx
 >>> layer = hj.nnx.QuaternionDense(12, 8, rngs=nnx.Rngs(0))
@@ -6,12 +6,18 @@
 (2, 8)
 """
 
-from hyperjax.nnx.adapter import AdapterParam, PHMAdapter
+from hyperjax.nnx.adapters import AdapterParam, PHMAdapter, add_adapters, merge_adapters
 from hyperjax.nnx.attention import HyperAttention
-from hyperjax.nnx.capsules import ConvPrimaryCapsules, DensePrimaryCapsules, RoutedCapsules
-from hyperjax.nnx.decoders import ClassIndependentDecoder, DenseDecoder
+from hyperjax.nnx.capsules import (
+    AttentionCapsules,
+    ClassIndependentDecoder,
+    ConvPrimaryCapsules,
+    DenseDecoder,
+    DensePrimaryCapsules,
+    DepthwisePrimaryCapsules,
+    RoutedCapsules,
+)
 from hyperjax.nnx.dropout import HyperDropout
-from hyperjax.nnx.efficient import AttentionCapsules, DepthwisePrimaryCapsules
 from hyperjax.nnx.linear import (
     HyperConv,
     HyperConvTranspose,
@@ -19,6 +25,7 @@ from hyperjax.nnx.linear import (
     PHMConv,
     PHMConvTranspose,
     PHMDense,
+    PHMRule,
     QuaternionConv,
     QuaternionConvTranspose,
     QuaternionDense,
@@ -31,8 +38,6 @@ from hyperjax.nnx.linear import (
 )
 from hyperjax.nnx.norms import HyperBatchNorm, WhiteningBatchNorm
 from hyperjax.nnx.recurrent import HyperGRUCell, HyperLSTMCell, HyperRNN
-from hyperjax.nnx.rules import PHMRule
-from hyperjax.nnx.updates import add_adapters, merge_adapters
 
 __all__ = [
     "AdapterParam",

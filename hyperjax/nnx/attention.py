@@ -8,21 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 
-from hyperjax.docstrings import with_all_fields
 from hyperjax.functional import attention
-from hyperjax.functional.dropping import require_rate
+from hyperjax.functional.components import require_rate
 from hyperjax.layers import attention as linen
-from hyperjax.layers.inner import require_dense
-from hyperjax.nnx.base import chosen
-from hyperjax.nnx.dense_and_conv import Dense
-from hyperjax.nnx.linear import PHMDense
+from hyperjax.layers.linear import require_dense
+from hyperjax.nnx.linear import Dense, PHMDense, chosen
 
 _OWNER = "HyperAttention"
 
 
-@with_all_fields(linen.HyperAttention)
 class HyperAttention(nnx.Module):
-    """`flax.nnx.MultiHeadAttention` with hypercomplex projections, and heads of whole numbers.
+    """`flax.nnx.MultiHeadAttention` with hypercomplex projections, and heads of whole elements.
 
     Attributes:
         in_features: Real channels of the queries' input.
@@ -32,6 +28,9 @@ class HyperAttention(nnx.Module):
         decode: Whether each call adds its tokens to the cache that `init_cache` makes, and attends
             causally to all that is in it. A call may override it.
         rngs: Draws the parameters. With dropout, the layer keeps a stream forked from it.
+
+    As in `hyperjax.HyperAttention`: ``num_heads``, ``qkv_features``, ``out_features``, ``dense``,
+    ``dropout_rate``, ``broadcast_dropout`` and ``attention_fn``.
 
     >>> from flax import nnx
     >>> layer = hj.nnx.HyperAttention(2, 16, in_kv_features=8, rngs=nnx.Rngs(0))
@@ -65,7 +64,7 @@ class HyperAttention(nnx.Module):
         self.deterministic, self.decode, self.attention_fn = deterministic, decode, attention_fn
 
         self.query = dense(in_features, self.qkv_features, rngs=rngs)
-        attention.require_heads(_OWNER, num_heads, self.qkv_features, self.query._components())
+        attention.require_heads(_OWNER, num_heads, self.qkv_features, self.query.as_linear().n)
         self.key = dense(self.in_kv_features, self.qkv_features, rngs=rngs)
         self.value = dense(self.in_kv_features, self.qkv_features, rngs=rngs)
         self.out = dense(self.qkv_features, self.out_features, rngs=rngs)
@@ -84,7 +83,7 @@ class HyperAttention(nnx.Module):
     ) -> jax.Array:
         """As `hyperjax.HyperAttention` is called."""
         inputs = attention.sources(_OWNER, inputs_q, inputs_k, inputs_v)
-        n, precision = self.query._components(), self.query.precision
+        n, precision = self.query.as_linear().n, self.query.precision
         query, key, value = (
             attention.to_heads(layer(x), self.num_heads, n)
             for layer, x in zip((self.query, self.key, self.value), inputs, strict=True)

@@ -1,7 +1,8 @@
-"""Layers that make capsules from images, and capsules from capsules, for NNX."""
+"""Capsule layers for NNX: primary capsules, routing, and the decoders."""
 
 import dataclasses
 import functools
+import math
 from dataclasses import InitVar
 from typing import Any
 
@@ -11,19 +12,20 @@ import numpy as np
 from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
-from hyperjax.capsules import layers as linen
-from hyperjax.checks import require_integer
-from hyperjax.docstrings import with_all_fields
+from hyperjax import initializers
+from hyperjax.backends import require_method
+from hyperjax.capsules import specs
+from hyperjax.checks import require_features, require_integer
 from hyperjax.functional import capsules as functions
-from hyperjax.functional.operands import require_features
-from hyperjax.nnx.base import Layer, with_fields
-from hyperjax.nnx.real import KernelAndBias, RealConv
-from hyperjax.ops.plan import require_method
-from hyperjax.ops.routing import require_routing
+from hyperjax.functional.norms import zero_masked
+from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of
+from hyperjax.nnx.linear import RealConv, with_fields
+from hyperjax.nnx.norms import BatchNorm
+from hyperjax.ops.capsules import require_routing
 
 
 @with_fields
-class CapsuleLayer(nnx.Module):
+class _CapsuleLayer(nnx.Module):
     """The fields that every capsule layer and decoder has."""
 
     _: dataclasses.KW_ONLY
@@ -33,15 +35,35 @@ class CapsuleLayer(nnx.Module):
     rngs: InitVar[nnx.Rngs]
 
 
-@with_all_fields(linen.ConvPrimaryCapsules, Layer)
+class KernelAndBias(nnx.Module):
+    """Owns the parameters of a layer that is computed together with others, and returns them."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: Dtype,
+        rngs: nnx.Rngs,
+        init: initializers.Initializer = LECUN,
+    ) -> None:
+        self.kernel = nnx.Param(init(rngs.params(), shape, dtype))
+        self.bias = nnx.Param(jnp.zeros(shape[-1], dtype))
+
+    def __call__(self) -> tuple[jax.Array, jax.Array]:
+        return self.kernel[...], self.bias[...]
+
+
 @with_fields
-class ConvPrimaryCapsules(CapsuleLayer):
-    """CapsNet's front: convolution → ReLU → convolution with stride 2 → squash.
+class ConvPrimaryCapsules(_CapsuleLayer):
+    """CapsNet's primary capsules: convolution → ReLU → convolution with stride 2 → squash.
 
     Images become ``(batch, positions · types, dim)``, with the type varying fastest.
 
     Attributes:
         in_features: The images' channels.
+
+    As in `hyperjax.capsules.ConvPrimaryCapsules`: ``types``, ``dim``, ``features`` and ``window``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
 
     >>> from flax import nnx
     >>> layer = nnx.eval_shape(lambda: hj.nnx.ConvPrimaryCapsules(1, types=2, rngs=nnx.Rngs(0)))
@@ -78,14 +100,18 @@ class ConvPrimaryCapsules(CapsuleLayer):
         return functions.as_capsules(self.capsules(self.conv(images, relu=True)), self.dim)
 
 
-@with_all_fields(linen.DensePrimaryCapsules, Layer)
 class DensePrimaryCapsules(nnx.Module):
-    """QCN's front: convolution → ReLU → one dense layer over the whole feature map → squash.
+    """QCN's primary capsules: convolution → ReLU → one dense layer over the feature map → squash.
 
     Images become ``(batch, capsules, dim)``.
 
     Attributes:
         image_shape: ``(height, width, channels)``.
+
+    As in `hyperjax.capsules.DensePrimaryCapsules`: ``capsules``, ``dim``, ``features``, ``window``
+    and ``method``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
 
     >>> from flax import nnx
     >>> layer = nnx.eval_shape(lambda: hj.nnx.DensePrimaryCapsules((28, 28, 1), rngs=nnx.Rngs(0)))
@@ -110,10 +136,11 @@ class DensePrimaryCapsules(nnx.Module):
         owner = type(self).__name__
         require_integer(owner, capsules=capsules, dim=dim, features=features, window=window)
         require_method(method)
-        self.image_shape = image_sizes(owner, image_shape)
+        self.image_shape = _image_sizes(owner, image_shape)
         functions.require_images(owner, (1, *self.image_shape), window)
+        self.features, self.window = features, window
         self.dim, self.dtype, self.precision, self.method = dim, dtype, precision, method
-        filters, matrix = functions.dense_front_shapes(
+        filters, matrix = functions.dense_primary_shapes(
             self.image_shape, window, features, capsules * dim
         )
         self.conv = KernelAndBias(filters, param_dtype, rngs, functions.centred_filters)
@@ -124,14 +151,92 @@ class DensePrimaryCapsules(nnx.Module):
         images = functions.checked_images(owner, images, 1)
         if images.shape[1:] != self.image_shape:
             raise ValueError(f"{owner} takes images of {self.image_shape}; got {images.shape}.")
-        options = self.method, self.dtype, self.precision
-        x = functions.dense_front(images, self.conv(), self.capsules(), *options)
+        options = method_of(self), self.dtype, self.precision
+        x = functions.dense_primary(images, self.conv(), self.capsules(), *options)
         return functions.as_capsules(x, self.dim)
 
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.dense_primary_spec(self, inputs, outputs)
 
-@with_all_fields(linen.RoutedCapsules, Layer)
+
 @with_fields
-class RoutedCapsules(CapsuleLayer):
+class DepthwisePrimaryCapsules(_CapsuleLayer):
+    """4 × (convolution → ReLU → batch norm) → a depthwise one over the whole map → ``exp_squash``.
+
+    Images become ``(batch, capsules, dim)``. Its batch norms follow ``train()`` and ``eval()``.
+
+    Attributes:
+        image_shape: ``(height, width, channels)``. With a ``grid``, any height and width may come.
+
+    As in `hyperjax.capsules.DepthwisePrimaryCapsules`: ``capsules``, ``dim``, ``features``,
+    ``strides``, ``grid`` and ``axis_name``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
+
+    >>> from flax import nnx
+    >>> create = lambda: hj.nnx.DepthwisePrimaryCapsules((28, 28, 1), rngs=nnx.Rngs(0))
+    >>> jax.eval_shape(lambda: create()(jnp.ones((1, 28, 28, 1)))).shape
+    (1, 16, 8)
+    """
+
+    image_shape: tuple[int, ...]
+    capsules: int = 16
+    dim: int = 8
+    _: dataclasses.KW_ONLY
+    features: int = 32
+    strides: tuple[int, ...] = (1, 1, 1, 2)
+    grid: int | None = None
+    axis_name: str | None = None
+    method: str = "auto"
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        owner, stages = type(self).__name__, functions.depthwise_stages(self)
+        self.image_shape = _image_sizes(owner, self.image_shape)
+        functions.require_images(owner, (1, *self.image_shape), functions.least_side(stages))
+        inputs = self.image_shape[-1]
+        for index, (features, window, stride) in enumerate(stages):
+            conv = RealConv(
+                inputs,
+                features,
+                (window, window),
+                strides=stride,
+                padding="VALID",
+                kernel_init=initializers.he(),
+                dtype=self.dtype,
+                param_dtype=self.param_dtype,
+                precision=self.precision,
+                method=self.method,
+                rngs=rngs,
+            )
+            norm = BatchNorm(features, self.axis_name, self.param_dtype, self.method, rngs)
+            setattr(self, f"conv{index}", conv)
+            setattr(self, f"norm{index}", norm)
+            inputs = features
+        shape = functions.depthwise_kernel_shape(stages, self.image_shape, self.grid)
+        self.depthwise = KernelAndBias(shape, self.param_dtype, rngs, initializers.glorot())
+
+    def __call__(self, images: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics."""
+        owner, stages = type(self).__name__, functions.depthwise_stages(self)
+        x = functions.checked_images(owner, images, functions.least_side(stages))
+        require_features(owner, x, self.image_shape[-1])
+        if self.grid is None and x.shape[1:] != self.image_shape:
+            raise ValueError(
+                f"{owner} takes images of {self.image_shape}; got {x.shape}. "
+                "With a grid, it takes any size."
+            )
+        norms = [getattr(self, f"norm{index}") for index in range(len(stages))]
+        x = zero_masked(x, None if norms[0].use_running_average else mask)
+        for index, norm in enumerate(norms):
+            x = norm(getattr(self, f"conv{index}")(x, relu=True), mask=mask)
+        return functions.depthwise_capsules(x, self.depthwise(), self.dim, self.grid is not None)
+
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.depthwise_primary_spec(self, inputs, outputs)
+
+
+@with_fields
+class RoutedCapsules(_CapsuleLayer):
     """Every input capsule votes for every output capsule, and dynamic routing sums the votes.
 
     ``(batch, in_capsules, in_dim) → (batch, capsules, dim)``, so these layers stack.
@@ -140,6 +245,11 @@ class RoutedCapsules(CapsuleLayer):
         in_capsules: How many capsules come in. With ``shared_types`` it sets only the first scale
             of the transform, and any number of positions may come.
         in_dim: Their dimension.
+
+    As in `hyperjax.capsules.RoutedCapsules`: ``capsules``, ``dim``, ``iterations``,
+    ``softmax_over``, ``shared_types`` and ``gain``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype``, ``precision`` and ``method``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
 
     >>> from flax import nnx
     >>> layer = hj.nnx.RoutedCapsules(6, 8, 10, 16, rngs=nnx.Rngs(0))
@@ -169,7 +279,7 @@ class RoutedCapsules(CapsuleLayer):
         self.transform = nnx.Param(functions.fresh_transform(rngs.params(), *start))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return functions.without_couplings(*self._arguments(x), self.method)
+        return functions.without_couplings(*self._arguments(x), method_of(self))
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The capsules, and the couplings ``(batch, inputs, capsules)``."""
@@ -183,8 +293,176 @@ class RoutedCapsules(CapsuleLayer):
         options = self.iterations, self.softmax_over, self.dtype, self.precision
         return owner, x, self.transform[...], *options
 
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.dynamic_routing_spec(self.iterations, inputs, outputs)
 
-def image_sizes(owner: str, image_shape: Any) -> tuple[int, ...]:
+
+@with_fields
+class AttentionCapsules(_CapsuleLayer):
+    """Every input capsule votes for every output capsule, and attention routing sums the votes.
+
+    ``(batch, in_capsules, in_dim) → (batch, capsules, dim)``, so these layers stack.
+
+    Attributes:
+        in_capsules: How many capsules come in.
+        in_dim: Their dimension.
+
+    As in `hyperjax.capsules.AttentionCapsules`: ``capsules``, ``dim`` and ``gain``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
+
+    >>> from flax import nnx
+    >>> layer = hj.nnx.AttentionCapsules(6, 8, 10, 16, rngs=nnx.Rngs(0))
+    >>> [y.shape for y in jax.eval_shape(layer.route, jnp.ones((2, 6, 8)))]
+    [(2, 10, 16), (2, 6, 10)]
+    """
+
+    in_capsules: int
+    in_dim: int
+    capsules: int
+    dim: int = 16
+    _: dataclasses.KW_ONLY
+    gain: float = 1.0
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        functions.require_positive(self, "in_capsules", "in_dim", "capsules", "dim")
+        functions.require_gain(type(self).__name__, self.gain)
+        shape = (self.in_capsules, self.capsules, self.in_dim, self.dim)
+        start = shape, self.in_capsules, self.gain, "outputs", self.param_dtype
+        self.transform = nnx.Param(functions.fresh_transform(rngs.params(), *start))
+        self.prior = nnx.Param(jnp.zeros(shape[:2], self.param_dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.route(x)[0]
+
+    def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The capsules, and the couplings ``(batch, inputs, capsules)``."""
+        if x.shape[-2:] != (sizes := (self.in_capsules, self.in_dim)):
+            raise ValueError(
+                f"{type(self).__name__} takes capsules whose shape ends in {sizes}; got {x.shape}."
+            )
+        return functions.attention_capsules(
+            x, self.transform[...], self.prior[...], dtype=self.dtype, precision=self.precision
+        )
+
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.attention_routing_spec(inputs, outputs)
+
+
+@with_fields
+class DenseDecoder(_CapsuleLayer):
+    """All capsules, all but the chosen one zeroed → 512 → 1,024 → pixels in (0, 1).
+
+    Attributes:
+        in_capsules: How many class capsules there are.
+        in_dim: Their dimension.
+
+    As in `hyperjax.capsules.DenseDecoder`: ``image_shape``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
+
+    >>> from flax import nnx
+    >>> decoder = nnx.eval_shape(lambda: hj.nnx.DenseDecoder(10, 16, (28, 28, 1), rngs=nnx.Rngs(0)))
+    >>> capsules, labels = jnp.ones((2, 10, 16)), jnp.array([3, 5])
+    >>> nnx.eval_shape(lambda decoder: decoder(capsules, labels), decoder).shape
+    (2, 28, 28, 1)
+    """
+
+    in_capsules: int
+    in_dim: int
+    image_shape: tuple[int, ...]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        functions.require_positive(self, "in_capsules", "in_dim")
+        self.image_shape = _image_sizes(type(self).__name__, self.image_shape)
+        first, second, pixels = functions.dense_widths(self.image_shape)
+        self.dense0 = _dense(self, self.in_capsules * self.in_dim, first, rngs)
+        self.dense1 = _dense(self, first, second, rngs)
+        self.dense2 = _dense(self, second, pixels, rngs)
+
+    def __call__(self, capsules: jax.Array, labels: jax.Array) -> jax.Array:
+        _require_ending(self, capsules, (self.in_capsules, self.in_dim))
+        layers = [self.dense0, self.dense1, self.dense2]
+        return functions.decode_densely(capsules, labels, layers, self.image_shape)
+
+
+@with_fields
+class ClassIndependentDecoder(_CapsuleLayer):
+    """QCN+'s: the chosen capsule alone → dense → batch norm → 7 transposed convolutions → ReLU.
+
+    Its batch norm follows ``train()`` and ``eval()``.
+
+    Attributes:
+        in_dim: The dimension of a class capsule.
+
+    As in `hyperjax.capsules.ClassIndependentDecoder`: ``image_shape``, ``axis_name`` and
+    ``method``.
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
+
+    >>> from flax import nnx
+    >>> create = lambda: hj.nnx.ClassIndependentDecoder(16, (23, 24, 3), rngs=nnx.Rngs(0))
+    >>> capsules, labels = jnp.ones((2, 10, 16)), jnp.array([3, 5])
+    >>> jax.eval_shape(lambda: create()(capsules, labels)).shape
+    (2, 23, 24, 3)
+    """
+
+    in_dim: int
+    image_shape: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    axis_name: str | None = None
+    method: str = "auto"
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        functions.require_positive(self, "in_dim")
+        require_method(self.method)
+        self.image_shape = _image_sizes(type(self).__name__, self.image_shape)
+        features = math.prod(functions.seed_shape(self.image_shape))
+        self.dense = _dense(self, self.in_dim, features, rngs)
+        self.norm = BatchNorm(features, self.axis_name, self.param_dtype, "block", rngs)
+        for name, shape in functions.growing_kernels(self.image_shape).items():
+            setattr(self, name, KernelAndBias(shape, self.param_dtype, rngs))
+
+    def __call__(
+        self, capsules: jax.Array, labels: jax.Array, *, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics."""
+        _require_ending(self, capsules, (self.in_dim,))
+        return functions.decode_chosen(
+            capsules,
+            labels,
+            lambda x: self.norm(self.dense(x), mask=mask),
+            lambda name: getattr(self, name)(),
+            self.image_shape,
+            method_of(self),
+            self.precision,
+        )
+
+    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
+        return specs.decoder_spec(self, outputs)
+
+
+def _dense(decoder: _CapsuleLayer, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(
+        inputs,
+        outputs,
+        dtype=decoder.dtype,
+        param_dtype=decoder.param_dtype,
+        precision=decoder.precision,
+        kernel_init=initializers.lecun(),
+        rngs=rngs,
+    )
+
+
+def _require_ending(decoder: _CapsuleLayer, capsules: jax.Array, sizes: tuple[int, ...]) -> None:
+    if capsules.shape[-len(sizes) :] != sizes:
+        raise ValueError(
+            f"{type(decoder).__name__} takes capsules whose shape ends in {sizes}; "
+            f"got {capsules.shape}."
+        )
+
+
+def _image_sizes(owner: str, image_shape: Any) -> tuple[int, ...]:
     if np.ndim(image_shape) != 1:
         raise ValueError(f"{owner}: image_shape must be a tuple of sizes; got {image_shape!r}.")
     for size in image_shape:

@@ -1,4 +1,4 @@
-"""Dropout of whole hypercomplex numbers, for NNX."""
+"""Dropout of whole hypercomplex elements, for NNX."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,19 @@ import jax
 from flax import nnx
 
 from hyperjax.checks import require_integer
-from hyperjax.docstrings import with_all_fields
-from hyperjax.functional.dropping import dropped, require_droppable, require_rate
-from hyperjax.layers import dropout as linen
-from hyperjax.nnx.base import chosen
+from hyperjax.functional.components import dropped, require_droppable, require_rate
+from hyperjax.nnx.linear import chosen
 
 
-@with_all_fields(linen.HyperDropout)
 class HyperDropout(nnx.Dropout):
-    """Zeroes all ``n`` components of a number together, and divides the rest by ``1 − rate``.
+    """Zeroes all ``n`` components of an element together, and divides the rest by ``1 − rate``.
 
     Attributes:
         deterministic: Whether to drop nothing. ``eval()`` and ``train()`` set it, and a call may
             override it.
         rngs: The layer keeps a stream forked from it. Without one, pass ``rngs`` in each call.
+
+    As in `hyperjax.HyperDropout`: ``rate``, ``n``, ``broadcast_dims`` and ``rng_collection``.
 
     >>> from flax import nnx
     >>> y = hj.nnx.HyperDropout(0.5, rngs=nnx.Rngs(0))(jnp.ones(4 * 6)).reshape(4, 6)

@@ -4,7 +4,6 @@ A module cannot gain a variable inside `flax.nnx.scan`. So one trace notes what 
 and the weights are then made from outside, for each layer of a stack.
 """
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -15,10 +14,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
-from hyperjax.functional.operands import Operands
-from hyperjax.nnx.wrappers import wrappers_in
+from hyperjax import walk
+from hyperjax.backends import Weights
+from hyperjax.nnx.linear import LinearLayer
 from hyperjax.ops.geometry import Geometry
-from hyperjax.ops.product import Weights
 
 
 class Prepared(nnx.Param):
@@ -34,19 +33,14 @@ class _Request(NamedTuple):
 
 
 class _Listener:
+    """Notes a layer's first input."""
+
     request: _Request | None = None
 
-
-def weights_of(
-    layer: Any, _: Operands, x: jax.Array, geometry: Geometry, scale: jax.Array | None
-) -> Weights | None:
-    """The `hyperjax.functional.operands.Store` of ``layer``."""
-    if (listener := getattr(layer, "_listener", None)) and listener.request is None:
-        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(nnx.state(layer))]
-        listener.request = _Request(jax.ShapeDtypeStruct(x.shape, x.dtype), geometry, shapes)
-    if not hasattr(layer, "prepared_weights"):
-        return None
-    return dataclasses.replace(layer.prepared_weights.get_value(), scale=scale)
+    def __call__(self, layer: LinearLayer, x: jax.Array, geometry: Geometry) -> None:
+        if self.request is None:
+            shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(nnx.state(layer))]
+            self.request = _Request(jax.ShapeDtypeStruct(x.shape, x.dtype), geometry, shapes)
 
 
 def prepare(
@@ -98,11 +92,11 @@ def attach(model: nnx.Module, found: list[Weights | None]) -> None:
 
 def _layers(model: nnx.Module) -> dict[str, Any]:
     """Not those whose kernels a WeightNorm or a SpectralNorm rewrites in each call."""
-    wrappers = wrappers_in(model)
+    wrappers = walk.norm_wrappers(model)
     return {
-        "/".join(map(str, path)): module
+        walk.name_of(path): module
         for path, module in nnx.iter_modules(model)
-        if hasattr(module, "_operands") and not wrappers[id(module)]
+        if isinstance(module, LinearLayer) and not wrappers[id(module)]
     }
 
 
@@ -120,7 +114,7 @@ def _made(layer: nnx.Module, request: _Request) -> Weights | None:
 
     def make(arrays: list[jax.Array]) -> Weights:
         one: Any = nnx.merge(graph, jax.tree.unflatten(structure, arrays))
-        return one._operands().prepare(jnp.zeros_like(request.x), request.geometry)
+        return one.operands().prepare(jnp.zeros_like(request.x), request.geometry)
 
     for_each = functools.reduce(lambda function, _: jax.vmap(function), stack, make)
     return for_each([jnp.broadcast_to(array, (*stack, *shape)) for array, shape in pairs])

@@ -8,21 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from hyperjax.checks import require_integer
-from hyperjax.docstrings import with_all_fields
 from hyperjax.functional.recurrent import Activation, Carry, Cell, Gates, GRUGates, LSTMGates
 from hyperjax.layers import recurrent as linen
-from hyperjax.layers.inner import require_dense
-from hyperjax.nnx.base import Layer
-from hyperjax.nnx.dense_and_conv import Dense
-from hyperjax.nnx.linear import QuaternionDense
+from hyperjax.layers.linear import require_dense
+from hyperjax.nnx.linear import Dense, QuaternionDense
 
 
 class _Cell(nnx.RNNCellBase):
-    """All gates share two dense layers: ``dense_i`` of the input, and ``dense_h`` of the state.
-
-    Attributes:
-        hidden_features: Real channels of the hidden state, a multiple of the component count.
-    """
+    """All gates share two dense layers: ``dense_i`` of the input, and ``dense_h`` of the state."""
 
     _gates: ClassVar[type[Gates]]
 
@@ -67,16 +60,21 @@ class _Cell(nnx.RNNCellBase):
         return 1
 
     def _cell(self, in_features: int | None = None) -> Cell:
-        """The parameters as they are now. Only the linen twin needs ``in_features``."""
-        dense_i, dense_h = self.dense_i._operands(), self.dense_h._operands()
+        """The parameters as they are now. Only linen needs ``in_features``."""
+        dense_i, dense_h = self.dense_i.operands(), self.dense_h.operands()
         cell = Cell(self._gates(dense_h.n, self.gate_fn, self.activation_fn), dense_i, dense_h)
         has_bias = hasattr(self, "candidate_bias")
         return cell.with_last_bias(self.candidate_bias[...]) if has_bias else cell
 
 
-@with_all_fields(linen.HyperLSTMCell, Layer)
 class HyperLSTMCell(_Cell):
     """`flax.nnx.LSTMCell` with hypercomplex weights, as `hyperjax.HyperLSTMCell` defines it.
+
+    Attributes:
+        hidden_features: Real channels of the hidden state, a multiple of the component count.
+
+    As in `hyperjax.HyperLSTMCell`: ``dense``, ``gate_fn`` and ``activation_fn``.
+    As in `hyperjax.nnx.QuaternionDense`: ``in_features`` and ``rngs``.
 
     >>> from flax import nnx
     >>> model = nnx.RNN(hj.nnx.HyperLSTMCell(12, 8, rngs=nnx.Rngs(0)))
@@ -87,9 +85,12 @@ class HyperLSTMCell(_Cell):
     _gates = LSTMGates
 
 
-@with_all_fields(linen.HyperGRUCell, Layer)
 class HyperGRUCell(_Cell):
     """A GRU cell with hypercomplex weights, as `hyperjax.HyperGRUCell` defines it.
+
+    As in `hyperjax.nnx.HyperLSTMCell`: ``hidden_features``.
+    As in `hyperjax.HyperLSTMCell`: ``dense``, ``gate_fn`` and ``activation_fn``.
+    As in `hyperjax.nnx.QuaternionDense`: ``in_features`` and ``rngs``.
 
     >>> from flax import nnx
     >>> cell = hj.nnx.HyperGRUCell(12, 8, rngs=nnx.Rngs(0))
@@ -100,12 +101,14 @@ class HyperGRUCell(_Cell):
     _gates = GRUGates
 
 
-@with_all_fields(linen.HyperRNN)
 class HyperRNN(nnx.RNN):
     """`flax.nnx.RNN` for our cells, with the same arguments and values: see `hyperjax.HyperRNN`.
 
     The loop changes no variable and draws nothing, and so has no use for Flax's ``state_axes``,
     ``broadcast_rngs`` and ``rngs``.
+
+    As in `hyperjax.HyperRNN`: ``cell``, ``time_major``, ``return_carry``, ``reverse``,
+    ``keep_order`` and ``unroll``.
 
     >>> from flax import nnx
     >>> model = hj.nnx.HyperRNN(hj.nnx.HyperLSTMCell(12, 8, rngs=nnx.Rngs(0)))

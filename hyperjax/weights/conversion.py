@@ -1,17 +1,28 @@
 """Conversion between hypercomplex layers or models, in linen or NNX, and Flax's real ones."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from hyperjax.checks import is_nnx
-from hyperjax.layers.base import Layer
-from hyperjax.weights import single_layers, sites, whole_models
-from hyperjax.weights.single_layers import relative_error
+from hyperjax import walk
+from hyperjax.checks import is_nnx, require_multiple
+from hyperjax.errors import UserError
+from hyperjax.layers.linear import LinearLayer
+from hyperjax.layers.spec import Linear, Shape
+from hyperjax.walk import Flat, Path
+from hyperjax.weights import kronecker, mismatches
+from hyperjax.weights.kronecker import Fitted, relative_error
+
+_PARAMETERS = ("kernel", "kernel_left", "kernel_right", "rule", "mixing", "bias")
+_UNMERGED = "the conversion would leave out an adapter's update. Call merge_adapters first."
+_NAMES_ALIKE = "Both models must give their layers the same names."
 
 
 class Fit(NamedTuple):
@@ -59,16 +70,16 @@ def to_real(
     >>> hj.to_real(hj.HyperDense(2, algebra="complex", use_bias=False), params)["kernel"].tolist()
     [[1.0, 2.0], [-2.0, 1.0]]
     """
-    if isinstance(layer, Layer) and not (inputs or options):
-        return single_layers.expand(layer, single_layers.as_params(layer, params))
+    if isinstance(layer, LinearLayer) and not (inputs or options):
+        return _expand_layer(layer.as_linear(), params)
     if _is_adapted(layer):
         layer, params = _merged(layer, params), None
-    survey = _survey(layer, inputs, options)
+    shapes, layers = hypercomplex_layers(_walk(layer, inputs, options))
     source = layer if params is None and is_nnx(type(layer)) else params
     variables = _flat(layer, source)
-    if any(place[-2:-1] == ("adapter",) for place in variables.keys() - survey.variables.keys()):
+    if any(path[-2:-1] == ("adapter",) for path in variables.keys() - shapes.keys()):
         raise ValueError("to_real: these variables hold adapters, so add them to the model too.")
-    return unflatten_dict(whole_models.expand(survey, variables) | _bare(layer, source, survey))
+    return unflatten_dict(_expand_model(shapes, layers, variables) | _bare(layer, source, layers))
 
 
 def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
@@ -90,37 +101,64 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
     """
     if _is_adapted(params) and not _is_adapted(layer):
         params = _merged(params)
-    if isinstance(layer, Layer) and not (inputs or options):
-        return _fit_layer(layer, layer, params, None)
-    if is_nnx(type(layer)) and hasattr(layer, "_twin"):
-        real = unflatten_dict(_flat(layer, params))
-        return _fit_layer(layer, layer._twin(), real, layer.in_features)
-    survey, real = _survey(layer, inputs, options), _flat(layer, params)
-    whole_models.require_real_twin(survey, real)
-    variables, fits = whole_models.fit(survey, real)
-    variables |= _bare(layer, params, survey)
+    if isinstance(layer, LinearLayer) and not (inputs or options):
+        return _fit_layer(layer.as_linear(), params)
+    if is_nnx(type(layer)) and hasattr(layer, "as_linear"):
+        if _is_adapted(layer):
+            raise layer.as_linear().error(_UNMERGED)
+        return _fit_layer(layer.as_linear(), unflatten_dict(_flat(layer, params)))
+    (shapes, layers), real = (
+        hypercomplex_layers(_walk(layer, inputs, options)),
+        _flat(layer, params),
+    )
+    _require_real_counterpart(shapes, layers, real)
+    variables, fits = fit_model(shapes, layers, real)
+    variables |= _bare(layer, params, layers)
     return ModelFit(
-        unflatten_dict({place: jnp.asarray(array) for place, array in variables.items()}),
+        unflatten_dict({path: jnp.asarray(array) for path, array in variables.items()}),
         relative_error(*(fit for stack in fits.values() for fit in stack)),
-        {sites.name_of(place): relative_error(*stack) for place, stack in fits.items()},
+        {name_of(path): relative_error(*stack) for path, stack in fits.items()},
     )
 
 
-def _fit_layer(layer: Any, twin: Layer, params: Any, inputs: int | None) -> Fit:
-    params = single_layers.as_params(twin, params, "kernel")
-    if _is_adapted(layer):
-        raise twin._error(single_layers.UNMERGED)
-    if getattr(layer, "shared_rule", None) is not None:
-        raise twin._error("a shared_rule is fitted to all its layers, so convert the whole model.")
-    single_layers.require_real_shape(twin, jnp.shape(params["kernel"]), inputs)
-    fitted = single_layers.fit(twin, params)
-    return Fit(jax.tree.map(jnp.asarray, fitted.params), relative_error(fitted))
+def _walk(model: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> walk.Walk:
+    if is_nnx(type(model)):
+        return walk.of_nnx(model)
+    if not (isinstance(model, nn.Module) and (inputs or options)):
+        raise ValueError(
+            "Conversion needs a hypercomplex layer, or a model and an example of its input; "
+            f"got {type(model).__name__}."
+        )
+    return walk.of_linen(lambda key: model.init(key, *inputs, **options))
+
+
+def _flat(model: Any, variables: Any) -> Flat:
+    if is_nnx(type(model)):
+        if not isinstance(variables, dict):
+            return walk.nnx_variables(variables)
+    elif not isinstance(variables, Mapping) or "params" not in variables:
+        found = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
+        raise ValueError(f"A model's variables must have 'params'; got {found}.")
+    return flatten_dict(nn.unbox(variables))
+
+
+def _bare(model: Any, source: Any, layers: Mapping[Path, Any]) -> Flat:
+    """What an NNX module or state holds outside variables, as a WeightNorm does its scales.
+
+    A layer that is converted keeps its own, such as a mask.
+    """
+    if not is_nnx(type(model)) or isinstance(source, dict):
+        return {}
+    from flax import nnx
+
+    arrays = walk.nnx_variables(source, nnx.Not(nnx.Variable))
+    return {path: array for path, array in arrays.items() if path[:-1] not in layers}
 
 
 def _is_adapted(model: Any) -> bool:
     if not is_nnx(type(model)):
         return False
-    from hyperjax.nnx.updates import adapted_layers
+    from hyperjax.nnx.adapters import adapted_layers
 
     return bool(adapted_layers(model))
 
@@ -129,7 +167,7 @@ def _merged(model: Any, variables: Any = None) -> Any:
     """A copy of an NNX model with ``variables``, and with its updates added to its kernels."""
     from flax import nnx
 
-    from hyperjax.nnx.updates import merge_adapters
+    from hyperjax.nnx.adapters import merge_adapters
 
     copy = nnx.clone(model)
     if variables is not None:
@@ -138,27 +176,246 @@ def _merged(model: Any, variables: Any = None) -> Any:
     return copy
 
 
-def _survey(model: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> sites.Survey:
-    if is_nnx(type(model)):
-        return sites.of_nnx(model)
-    if not (isinstance(model, nn.Module) and (inputs or options)):
-        raise ValueError(
-            "Conversion needs a hypercomplex layer, or a model and an example of its input; "
-            f"got {type(model).__name__}."
-        )
-    return sites.of_linen(lambda key: model.init(key, *inputs, **options))
+# A single layer.
 
 
-def _bare(model: Any, source: Any, survey: sites.Survey) -> sites.Flat:
-    is_of_nnx = is_nnx(type(model)) and not isinstance(source, dict)
-    return sites.bare_arrays(source, survey) if is_of_nnx else {}
+def _expand_layer(layer: Linear, given: Any) -> dict[str, jax.Array]:
+    params = _as_params(layer, given, "kernel_left" if layer.rank else "kernel")
+    if layer.family.shared is not None:
+        # Flax keeps a rule that has no other parent among the parameters of its first layer.
+        params = {**params.get("shared_rule", {}), **params}
+        if "rule" not in params:
+            raise layer.error(f"add the shared 'rule' to params, which holds {list(params)}.")
+    return kronecker.expand(layer, params)
 
 
-def _flat(model: Any, variables: Any) -> sites.Flat:
-    if is_nnx(type(model)):
-        if not isinstance(variables, dict):
-            return sites.nnx_variables(variables)
-    elif not isinstance(variables, Mapping) or "params" not in variables:
-        found = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
-        raise ValueError(f"A model's variables must have 'params'; got {found}.")
-    return flatten_dict(nn.unbox(variables))
+def _fit_layer(layer: Linear, given: Any) -> Fit:
+    params = _as_params(layer, given, "kernel")
+    if layer.family.shared is not None:
+        raise layer.error("a shared_rule is fitted to all its layers, so convert the whole model.")
+    _require_real_shape(layer, jnp.shape(params["kernel"]))
+    fitted = kronecker.fit(layer, params)
+    return Fit(jax.tree.map(jnp.asarray, fitted.params), relative_error(fitted))
+
+
+def _as_params(layer: Linear, params: Any, key: str) -> dict[str, Any]:
+    if not isinstance(params, Mapping) or key not in params:
+        found = list(params) if isinstance(params, Mapping) else type(params).__name__
+        raise layer.error(f"params must be one layer's parameters, with {key!r}; got {found}.")
+    if "adapter" in params:
+        raise layer.error(_UNMERGED)
+    return dict(nn.meta.unbox(params))
+
+
+def _require_real_shape(layer: Linear, found: tuple[int, ...]) -> None:
+    channels = [layer.in_features or "in", layer.features]
+    if layer.transpose_kernel:
+        channels.reverse()
+    expected = [*layer.window, *channels]
+    sizes = zip(expected, found, strict=False)
+    if len(found) != len(expected) or any(wanted not in ("in", size) for wanted, size in sizes):
+        shape = ", ".join(map(str, expected))
+        raise layer.error(f"the real kernel must have shape ({shape}); got {found}.")
+    step = layer.n * layer.groups
+    for count in found[-2:]:
+        require_multiple(layer.owner, "features of the kernel", count, step)
+
+
+# A whole model. Its variables are flat, by their paths.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelLayer:
+    """A hypercomplex layer in a model, and how it stands to a real one.
+
+    Attributes:
+        stack: The leading axes that a scan or a vmap gives its parameters.
+        shared_rule: The path of that rule's array, if it has one.
+        rows: Which of the expanded kernel's inputs the real layer has. The others are padding.
+        columns: Likewise for its outputs.
+        obstacle: Why it cannot be converted, if so.
+    """
+
+    linear: Linear
+    stack: Shape
+    shared_rule: Path | None
+    rows: np.ndarray
+    columns: np.ndarray
+    obstacle: str
+
+    @property
+    def real_shape(self) -> Shape:
+        return *self.stack, *self.linear.window, int(self.rows.sum()), int(self.columns.sum())
+
+
+Layers = dict[Path, ModelLayer]
+
+
+def hypercomplex_layers(model: walk.Walk) -> tuple[Flat, Layers]:
+    """The model's variables, and its layers that are not real."""
+    real_inputs = {
+        (*path, *part): rows
+        for path, node in model.nodes.items()
+        for part, rows in node.spec.real_inputs.items()
+    }
+    layers = {}
+    for path, node in model.nodes.items():
+        linear, params = node.spec.linear, _params_at(model.variables, path)
+        if linear is None or linear.is_real or not params:
+            continue
+        shape = kronecker.stored_shape(params)
+        stack = shape[: -linear.kernel_ndim]
+        rows = np.ones(linear.n * linear.groups * shape[-2], bool)
+        columns = np.ones(linear.n * shape[-1], bool)
+        if linear.pads:
+            rows[linear.in_features :] = columns[linear.features :] = False
+        has_other_bias = "bias" in params and params["bias"].shape != (*stack, linear.features)
+        obstacle = ""
+        if node.wrapper:
+            obstacle = (
+                f"the {node.wrapper} around it normalises the stored components of its kernel, and "
+                "would compute something else around a real layer"
+            )
+        elif stack and (shape[len(stack)] != linear.n or has_other_bias):
+            obstacle = "its layers are stacked along another axis than the first"
+        elif isinstance(node.module, nn.Module) and isinstance(linear.mask, jax.core.Tracer):
+            obstacle = "its mask is computed in the call. Make the mask with NumPy"
+        rows = real_inputs.get(path, rows)
+        layers[path] = ModelLayer(linear, stack, node.shared_rule, rows, columns, obstacle)
+    return model.variables, layers
+
+
+def name_of(path: Path) -> str:
+    return walk.name_of(path[1:] if path[:1] == ("params",) else path)
+
+
+def _expand_model(shapes: Flat, layers: Layers, variables: Flat) -> Flat:
+    _require_convertible(layers)
+    own = _hypercomplex_paths(shapes, layers)
+    wanted = _by_name({path: shapes[path] for path in own})
+    found = _by_name({path: variables[path] for path in own & variables.keys()})
+    mismatches.require_none("to_real", found, wanted, "Give this model's own variables.")
+
+    @jax.jit  # One program compiles sooner than each layer's operations would.
+    def expand_all(arrays: Flat) -> Flat:
+        return {
+            (*path, name): array
+            for path, layer in layers.items()
+            for name, array in _expanded(layer, path, arrays).items()
+        }
+
+    others = {path: array for path, array in variables.items() if path not in own}
+    return others | expand_all({path: variables[path] for path in own})
+
+
+def _expanded(layer: ModelLayer, path: Path, variables: Flat) -> dict[str, jax.Array]:
+    params = _params_at(variables, path)
+    if layer.shared_rule:
+        rule = variables[layer.shared_rule]
+        params["rule"] = jnp.broadcast_to(rule, (*layer.stack, *rule.shape[-3:]))
+    expand_one: Any = functools.partial(kronecker.expand, layer.linear)
+    for _ in layer.stack:
+        expand_one = jax.vmap(expand_one)
+    real = expand_one(params)
+    if not (layer.rows.all() and layer.columns.all()):
+        real["kernel"] = real["kernel"][..., layer.rows, :][..., layer.columns]
+    return real
+
+
+def _require_real_counterpart(shapes: Flat, layers: Layers, real: Flat) -> None:
+    _require_convertible(layers)
+    own = _hypercomplex_paths(shapes, layers)
+    wanted = _by_name({path: x for path, x in shapes.items() if path not in own})
+    for path, layer in layers.items():
+        wanted[name_of((*path, "kernel"))] = layer.real_shape
+        if (*path, "bias") in real:
+            wanted[name_of((*path, "bias"))] = (*layer.stack, layer.linear.features)
+    mismatches.require_none("from_real", _by_name(real), wanted, _NAMES_ALIKE)
+
+
+def fit_model(shapes: Flat, layers: Layers, real: Flat) -> tuple[Flat, dict[Path, list[Fitted]]]:
+    """``real``, with ``layers`` fitted, and the fits in each one's stack."""
+    _require_convertible(layers)
+    shared = _shared_rules(shapes, layers, real)
+    variables, fits = dict(real), {}
+    for path, layer in layers.items():
+        known = np.outer(layer.rows, layer.columns)
+        fits[path] = [
+            kronecker.fit(layer.linear, params, known, _rule_at(shared, layer, index))
+            for index, params in _unstacked(layer, _params_at(real, path))
+        ]
+        for name in _params_at(real, path):
+            del variables[*path, name]
+        for name, first in fits[path][0].params.items():
+            stacked = np.stack([each.params[name] for each in fits[path]])
+            variables[*path, name] = stacked.reshape(*layer.stack, *first.shape)
+    for path, rule in shared.items():
+        variables[path] = rule.astype(shapes[path].dtype)
+    return variables, fits
+
+
+def _unstacked(
+    layer: ModelLayer, real: Mapping[str, Any]
+) -> Iterator[tuple[Shape, dict[str, Any]]]:
+    """The real parameters of each layer of a stack, with zeros where the kernel meets padding."""
+    for index in np.ndindex(layer.stack):
+        params = {name: np.asarray(array)[index] for name, array in real.items()}
+        kernel = params["kernel"]
+        padded = np.zeros((*kernel.shape[:-2], len(layer.rows), len(layer.columns)), kernel.dtype)
+        padded[..., np.outer(layer.rows, layer.columns)] = kernel.reshape(*kernel.shape[:-2], -1)
+        yield index, params | {"kernel": padded}
+
+
+def _shared_rules(shapes: Flat, layers: Layers, real: Flat) -> dict[Path, np.ndarray]:
+    """Each is the best for the blocks of all its layers, side by side."""
+    blocks: dict[tuple[Path, Shape], list[np.ndarray]] = {}
+    rules = {}
+    for path, layer in layers.items():
+        if layer.shared_rule is None:
+            continue
+        rules[layer.shared_rule] = rule = np.zeros(shapes[layer.shared_rule].shape)
+        for index, params in _unstacked(layer, _params_at(real, path)):
+            kernel = kronecker.real_kernel_of(layer.linear, params)
+            own = kronecker.as_blocks(layer.linear, kernel).reshape(*rule.shape[-2:], 1, -1)
+            blocks.setdefault((layer.shared_rule, _own_index(rule, index)), []).append(own)
+    for (path, index), parts in blocks.items():
+        rules[path][index] = kronecker.with_any_rule(np.concatenate(parts, -1)).rule
+    return rules
+
+
+def _rule_at(
+    rules: Mapping[Path, np.ndarray], layer: ModelLayer, index: Shape
+) -> np.ndarray | None:
+    if layer.shared_rule is None:
+        return None
+    return rules[layer.shared_rule][_own_index(rules[layer.shared_rule], index)]
+
+
+def _own_index(rule: np.ndarray, index: Shape) -> Shape:
+    """A shared rule may be stacked with its layers, or stand outside their stack."""
+    return index[len(index) - (rule.ndim - 3) :]
+
+
+def _require_convertible(layers: Layers) -> None:
+    for path, layer in layers.items():
+        if layer.obstacle:
+            name = name_of(path) or "The layer"
+            raise UserError(
+                f"{name} has no real counterpart to convert to or from: {layer.obstacle}."
+            )
+
+
+def _hypercomplex_paths(shapes: Flat, layers: Layers) -> set[Path]:
+    paths = {layer.shared_rule for layer in layers.values() if layer.shared_rule}
+    for path in layers:
+        paths |= {(*path, name) for name in _params_at(shapes, path)}
+    return paths
+
+
+def _by_name(variables: Flat) -> dict[str, tuple[int, ...]]:
+    return {name_of(path): jnp.shape(array) for path, array in variables.items()}
+
+
+def _params_at(variables: Mapping[Path, Any], path: Path) -> dict[str, Any]:
+    """Those of the layer at ``path``."""
+    return {name: variables[*path, name] for name in _PARAMETERS if (*path, name) in variables}

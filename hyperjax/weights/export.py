@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hyperjax.backends import METHODS
 from hyperjax.errors import UserError
+from hyperjax.layers.spec import block_only
 from hyperjax.models import classifier
-from hyperjax.ops.plan import METHODS
 from hyperjax.weights import tensor_files
 
 Function = Callable[[jax.Array], jax.Array]
@@ -46,12 +47,14 @@ def format_of(path: Path, real: bool = False) -> Format:
 
 
 def scores_function(model: nn.Module, variables: Mapping[str, Any]) -> Function:
-    """From normalised inputs, of any batch size, to scores."""
+    """From normalised inputs, of any batch size, to scores. It needs no native kernel."""
+    if isinstance(model, classifier.Classifier) and model.method in METHODS:
+        model = model.clone(method="block")  # It may pass this on to our functions.
 
     def scores(inputs: jax.Array) -> Any:
         # What is done to a NumPy array happens at once, and its result would be stored instead.
         arrays, rngs = jax.tree.map(jnp.asarray, variables), classifier.streams()
-        with nn.intercept_methods(_by_block_kernel):
+        with block_only(True):
             return model.apply(arrays, inputs, method=classifier.scores_of, rngs=rngs)
 
     if type(model).__module__.startswith("hyperjax."):
@@ -69,12 +72,3 @@ def to_jax_export(function: Function, like: np.ndarray) -> bytes:
     """A `jax.export` artefact, for batches ``like`` that one but of any size."""
     export = jax.export.export(jax.jit(function), platforms=_PLATFORMS)
     return bytes(export(any_batch(like)).serialize())
-
-
-def _by_block_kernel(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """The fast paths are chosen for a CPU, and a user's model may have our layers at any depth."""
-    module = context.module
-    is_ours = any(base.__module__.startswith("hyperjax.") for base in type(module).__mro__)
-    if is_ours and module.scope is not None and getattr(module, "method", None) in METHODS:
-        object.__setattr__(module, "method", "block")  # A bound module is a copy for this call.
-    return call(*args, **kwargs)

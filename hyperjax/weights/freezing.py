@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from hyperjax.weights.patterns import Place, matches
+from hyperjax import walk
+from hyperjax.weights.patterns import ParamPath, matches
 
 
 def trainable(params: Any, freeze: Sequence[str]) -> Any:
@@ -22,35 +23,39 @@ def overlaid(tree: Any, part: Any) -> Any:
     return unflatten_dict(flatten_dict(tree, keep_empty_nodes=True) | flatten_dict(part))
 
 
-def frozen_statistics(variables: Any, freeze: Sequence[str]) -> dict[Place, Any]:
+def frozen_statistics(variables: Any, freeze: Sequence[str]) -> dict[ParamPath, Any]:
     """Those of a module that matches, or whose parameters all do."""
     params = list(flatten_dict(variables["params"]))
 
-    def is_frozen(place: Place) -> bool:
-        beside = [matches(other, freeze) for other in params if other[:-1] == place[:-1]]
-        return all(beside) if beside else matches(place, freeze)
+    def is_frozen(path: ParamPath) -> bool:
+        beside = [matches(other, freeze) for other in params if other[:-1] == path[:-1]]
+        return all(beside) if beside else matches(path, freeze)
 
     statistics = flatten_dict(variables.get("batch_stats", {})) if freeze else {}
-    return {place: value for place, value in statistics.items() if is_frozen(place)}
+    return {path: value for path, value in statistics.items() if is_frozen(path)}
 
 
-def using_statistics(frozen: dict[Place, Any]) -> contextlib.AbstractContextManager[None]:
+def using_statistics(frozen: dict[ParamPath, Any]) -> contextlib.AbstractContextManager[None]:
     """Has the norms that own these use them, so that they train on what evaluation will see."""
-    norms = {place[:-1] for place in frozen}
+    norms = {path[:-1] for path in frozen}
+    return walk.intercept(_in_evaluation, norms.__contains__) if norms else contextlib.nullcontext()
 
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        if context.method_name == "has_frozen_statistics":  # The host of an NNX model asks.
-            return args[0] in norms
-        if context.method_name != "__call__" or module.scope is None or module.path not in norms:
-            return call(*args, **kwargs)
-        signature = inspect.signature(module.__call__)
-        given = signature.bind(*args, **kwargs)
-        if "use_running_average" in signature.parameters:
-            object.__setattr__(module, "use_running_average", None)  # Flax takes it only once.
+
+def _in_evaluation(call: walk.Call) -> Any:
+    """Flax's norms take ``use_running_average`` as a field or in the call. Ours take ``train``."""
+    norm, proceed = call.module, call.proceed
+    if call.method != "__call__":
+        return proceed(*call.args, **call.kwargs)
+    field = getattr(norm, "use_running_average", None)
+    if field is not None and not field:
+        if isinstance(norm, nn.Module):
+            norm = norm.clone(parent=walk.scope_of(norm), use_running_average=True)
+            return norm(*call.args, **call.kwargs)
+        norm.use_running_average = True
+    given = inspect.signature(proceed).bind(*call.args, **call.kwargs)
+    if "use_running_average" in given.signature.parameters:
+        if field is None or given.arguments.get("use_running_average") is not None:
             given.arguments["use_running_average"] = True
-        elif "train" in signature.parameters and module.path:
-            given.arguments["train"] = False
-        return call(*given.args, **given.kwargs)
-
-    return nn.intercept_methods(intercept) if norms else contextlib.nullcontext()
+    elif "train" in given.signature.parameters and call.path:
+        given.arguments["train"] = False
+    return proceed(*given.args, **given.kwargs)

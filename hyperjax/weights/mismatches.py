@@ -1,4 +1,4 @@
-"""Names the arrays that are missing, spare or misshapen."""
+"""Names the arrays that are missing, unexpected or of another shape."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,9 +12,9 @@ def require_none(
     owner: str, found: Mapping[str, Shape], wanted: Mapping[str, Shape], advice: str = ""
 ) -> None:
     faults = {
-        "Missing": [name for name in wanted if name not in found],
-        "Spare": [name for name in found if name not in wanted],
-        "Misshapen": [
+        "Missing keys": [name for name in wanted if name not in found],
+        "Unexpected keys": [name for name in found if name not in wanted],
+        "Shape mismatch": [
             f"{name} is {_written(found[name])} and should be {_written(shape)}"
             for name, shape in wanted.items()
             if name in found and not _fits(found[name], shape)

@@ -12,22 +12,24 @@ from flax.traverse_util import flatten_dict
 
 from hyperjax.errors import UserError
 from hyperjax.models import ResNet
-from hyperjax.weights import sites, tensor_files, torch_import, torch_resnets, whole_models
-from hyperjax.weights.single_layers import relative_error
-from hyperjax.weights.sites import Flat, Place
+from hyperjax.models.classifier import walk_classifier
+from hyperjax.walk import Flat
+from hyperjax.weights import conversion, tensor_files, torch_import
+from hyperjax.weights.kronecker import relative_error
+from hyperjax.weights.patterns import ParamPath
 
 log = logging.getLogger("hyperjax")
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl")
 
 
-def read_variables(path: Path, name: str, model: nn.Module) -> Flat:
+def read_variables(file: Path, name: str, model: nn.Module) -> Flat:
     """The arrays of a weights file. ``model`` gives a meaning to PyTorch's names."""
-    arrays = _read_file(path)
-    if all(len(place) == 1 for place in arrays) and any("." in key for (key,) in arrays):
+    arrays = _read_file(file)
+    if all(len(path) == 1 for path in arrays) and any("." in key for (key,) in arrays):
         return _from_torch(name, model, arrays)
-    if any(place[0] == "params" for place in arrays):
+    if any(path[0] == "params" for path in arrays):
         return arrays
-    return {("params", *place): array for place, array in arrays.items()}
+    return {("params", *path): array for path, array in arrays.items()}
 
 
 def _from_torch(name: str, model: nn.Module, arrays: Flat) -> Flat:
@@ -38,32 +40,33 @@ def _from_torch(name: str, model: nn.Module, arrays: Flat) -> Flat:
         )
     state = torch_import.as_state({key: array for (key,), array in arrays.items()})
     try:
-        return torch_resnets.starting_variables(model, state)
+        return torch_import.starting_variables(model, state)
     except UserError as error:
         cause = str(error).removeprefix("from_torch: ")
         raise UserError(f"{name}: {cause} Give those --config.model keys.") from None
 
 
 def fit_real_layers(
-    model: nn.Module, shape: tuple[int, ...], stored: Flat, unwanted: Collection[Place]
+    model: nn.Module, shape: tuple[int, ...], stored: Flat, unwanted: Collection[ParamPath]
 ) -> Flat:
     """``stored``, with each real layer fitted where the model has a hypercomplex one."""
-    survey = sites.of_classifier(model, shape)
+    shapes, layers = conversion.hypercomplex_layers(walk_classifier(model, shape))
     real = {
-        place: site
-        for place, site in survey.sites.items()
-        if place[1:] not in unwanted and site.is_real_in(stored, place)
+        path: layer
+        for path, layer in layers.items()
+        if path[1:] not in unwanted
+        and np.shape(stored.get((*path, "kernel"), ())) == layer.real_shape
     }
     if not real:
         return stored
     try:
-        stored, fits = whole_models.fit(survey._replace(sites=real), stored)
+        stored, fits = conversion.fit_model(shapes, real, stored)
     except ValueError as error:
         raise UserError(f"--config.init_from: {error}") from None
     total = relative_error(*(fit for stack in fits.values() for fit in stack))
     log.info("Fitted %d layers to real ones. Their kernels are off by %.2f:", len(fits), total)
-    for place, stack in fits.items():
-        log.info("  %.2f  %s", relative_error(*stack), sites.name_of(place))
+    for path, stack in fits.items():
+        log.info("  %.2f  %s", relative_error(*stack), conversion.name_of(path))
     return stored
 
 
@@ -77,7 +80,7 @@ def _read_file(path: Path) -> Flat:
                 arrays = {tuple(name.split("/")): archive[name] for name in archive}
         else:
             tree = serialization.msgpack_restore(path.read_bytes())
-            arrays = {place: np.asarray(x) for place, x in flatten_dict(dict(tree)).items()}
+            arrays = {key: np.asarray(x) for key, x in flatten_dict(dict(tree)).items()}
         is_finite = all(np.isfinite(array).all() for array in arrays.values())
     except UserError:
         raise

@@ -87,10 +87,18 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("is_whole_model", [True, False])
 @pytest.mark.parametrize("name", LAYERS)
-def test_an_adapted_layer_and_its_merger_have_the_kronecker_sum_added(name):
+def test_an_adapted_layer_and_its_merger_have_the_kronecker_sum_added(name, is_whole_model):
+    def layer_of(model):
+        return model if is_whole_model else model.layers[0]
+
+    def create(rngs):
+        return adapted(make(rngs) if is_whole_model else nnx.Sequential(make(rngs)), n=2, rank=2)
+
     make, shape = LAYERS[name]
-    x, layer = normal(*shape), at_random(lambda rngs: adapted(make(rngs), n=2, rank=2))
+    x, model = normal(*shape), at_random(create)
+    layer = layer_of(model)
     params = jax.device_get(nnx.to_pure_dict(nnx.state(layer)))
     *_, inputs, outputs = (6, 4) if name == "general" else params["kernel"].shape
     update = kronecker_sum(params.pop("adapter"))[..., :inputs, :outputs]
@@ -98,9 +106,27 @@ def test_an_adapted_layer_and_its_merger_have_the_kronecker_sum_added(name):
     plain = filled(make, params)
 
     assert_close(call(layer, x), call(plain, x))
-    merge_adapters(layer)
+    if not is_whole_model:
+        assert isinstance(layer, type(plain))
+        assert_close(layer.kernel, params["kernel"])
+    merge_adapters(model)
+    layer = layer_of(model)
     assert type(layer) is type(plain)
+    assert_close(call(layer, x), call(plain, x))
     assert_close(nnx.to_pure_dict(nnx.state(layer)), params)
+
+
+def test_a_mask_covers_the_update_too():
+    def make(rngs):
+        return nnx.Conv(2, 2, 1, use_bias=False, mask=np.tri(2, dtype="f")[None], rngs=rngs)
+
+    for wrap in (lambda layer: layer, nnx.Sequential):
+        model = adapted(wrap(make(nnx.Rngs(0))), n=2)
+        nnx.update(model, jax.device_put(random_like(nnx.state(model, nnx.Param))))
+        layer = getattr(model, "layers", [model])[0]
+        params = nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+        kernel = np.tri(2) * (params["kernel"] + kronecker_sum(params["adapter"]))
+        assert_close(model(np.eye(2)[None]), kernel)
 
 
 class Net(nnx.Module):
@@ -167,6 +193,22 @@ def test_each_layer_of_a_scanned_stack_has_its_own_update():
     assert_close(scan(x, stack), expected)
     merge_adapters(stack)
     assert_close(scan(x, stack), expected)
+
+
+def test_a_layer_in_two_places_stays_one_also_in_a_plain_list():
+    class Twice(nnx.Module, pytree=False):
+        def __init__(self, rngs):
+            self.first = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
+            self.rest = {"steps": [self.first]}
+
+    model = at_random(lambda rngs: adapted(Twice(rngs), n=2))
+    params = jax.device_get(nnx.to_pure_dict(nnx.state(model)))["first"]
+    kernel = params["kernel"] + kronecker_sum(params["adapter"])
+    assert model.rest["steps"][0] is model.first
+    assert_close(model.first(np.eye(4)), kernel)
+    merge_adapters(model)
+    assert model.rest["steps"][0] is model.first
+    assert_close(model.first.kernel[...], kernel)
 
 
 def test_merging_leaves_a_tied_layer_alone():

@@ -9,6 +9,9 @@ from flax import nnx
 
 import hyperjax as hj
 from hyperjax import capsules
+from hyperjax.layers.norms import BatchNorm as LinenNorm
+from hyperjax.native import library
+from hyperjax.nnx.norms import BatchNorm as NNXNorm
 from hyperjax.testing import assert_close, assert_function, random_like
 from tests.capsules import oracles
 from tests.capsules.oracles import normal
@@ -71,7 +74,7 @@ def test_a_stack_of_attention_layers_neither_fades_nor_saturates_at_first():
     assert not variables["params"]["layers_0"]["prior"].any()
 
 
-def front_by_definition(params, x, strides, grid):
+def primary_by_definition(params, x, strides, grid):
     """In training, so with the batch's own statistics."""
     for index, stride in enumerate(strides):
         x, norm = (
@@ -107,7 +110,7 @@ def test_the_depthwise_front_and_its_twin_equal_the_definition(strides, grid):
 
     linen, twin = both(x)
     assert_close(twin, linen)
-    assert_close(linen[0], front_by_definition(params, np.float64(x[mask]), strides, grid))
+    assert_close(linen[0], primary_by_definition(params, np.float64(x[mask]), strides, grid))
 
 
 def traced(function, *shapes):
@@ -143,3 +146,19 @@ def nnx_attention(x):
 def test_misuse_names_the_value(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize("method", ["block", "native"] if library.in_use() else ["block"])
+def test_batch_norm_takes_the_same_backend_in_linen_and_in_nnx(method):
+    x = np.float32([[1, 10], [5, 10]])
+    linen, norm = LinenNorm(2, method=method), NNXNorm(2, None, jnp.float32, method, nnx.Rngs(0))
+    variables = linen.init(KEY, x, True)
+    in_linen = jax.jit(lambda x: linen.apply(variables, x, True, mutable="batch_stats")[0])
+    in_nnx = jax.jit(lambda x: nnx.clone(norm)(x))
+    for function in (in_linen, in_nnx):
+        assert ("custom_call" in function.lower(x).as_text()) == (method == "native")
+        assert_close(function(x), np.array([[-1, 0], [1, 0]]))
+    primary = nnx.eval_shape(
+        lambda: hj.nnx.DepthwisePrimaryCapsules((28, 28, 1), method=method, rngs=nnx.Rngs(0))
+    )
+    assert primary.norm0.method == method

@@ -1,5 +1,6 @@
 """Weights that are prepared once."""
 
+import functools
 import re
 
 import flax.linen as nn
@@ -182,3 +183,19 @@ def test_each_call_of_a_prepared_convolution_has_its_own_scale(method):
     predict = hj.prepare(Gated(), {"params": {"conv": chosen.params()}}, x)
     y = definition(layer)(chosen.params(), 3 * x)
     assert_close(predict(3 * x), (3 * x.max() * y, y))
+
+
+def test_a_wrapper_that_rewrites_all_variables_spoils_only_its_own_layer():
+    class Doubling(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            double = functools.partial(jax.tree.map, lambda leaf: 2 * leaf)
+            kind = nn.map_variables(hj.QuaternionDense, trans_in_fn=double, mutable=True)
+            return kind(12, name="wrapped")(x) + hj.QuaternionDense(12, name="plain")(x)
+
+    layer, x = chosen = case("quaternion", "dense")
+    variables = {"params": dict.fromkeys(["wrapped", "plain"], chosen.params())}
+    with pytest.warns(UserWarning, match="prepare: wrapped will build kernels"):
+        predict = hj.prepare(Doubling(), variables, x)
+    assert predict.args[0]["prepared"].keys() == {"plain"}
+    assert_close(predict(x), 3 * definition(layer)(chosen.params(), x))

@@ -143,6 +143,30 @@ def test_a_rule_that_each_transformed_layer_would_adopt_is_refused(name):
         rule_shapes(Model((STACKING | OTHERS)[name], lambda: dense))
 
 
+def test_a_rule_from_outside_is_not_stacked_with_a_whole_model_or_with_a_loop():
+    dense = with_rule(hj.PHMRule(2))
+
+    class Recurrent(Step):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.RNN(hj.HyperGRUCell(4, self.given))(x), None
+
+    for model in (
+        nn.vmap(Step, **OVER_PARAMS)(dense),
+        Model(once(nn.scan(Recurrent, length=3, **OVER_PARAMS), None), lambda: dense),
+    ):
+        with pytest.raises(ValueError, match="belongs to no module outside"):
+            rule_shapes(model)
+
+
+def test_a_rule_from_outside_serves_an_init_that_opens_only_the_parameters():
+    model = Step(with_rule(hj.PHMRule(2)))
+    variables = jax.jit(functools.partial(model.init, mutable="params"))(KEY, X)
+    params = nn.unbox(variables)["params"]["dense"]
+    expected = product(X, params["shared_rule"]["rule"], params["kernel"])
+    assert_close(jax.jit(model.apply)(variables, X)[0], expected, 1e-5)
+
+
 def test_a_rule_made_in_setup_must_be_an_attribute_to_cross_a_transform():
     class Stack(nn.Module):
         is_attribute: bool

@@ -65,7 +65,7 @@ def test_a_prepared_dense_layer_has_the_layers_values_and_derivatives(family):
     layer, x = chosen = case(family, "dense")
 
     def prepared(params, x):
-        operands = layer.apply({"params": params}, x.shape[-1], method="_operands")
+        operands = layer.apply({"params": params}, x.shape[-1], method="operands")
         return jax.jit(lambda product: product(x))(operands.prepared_dense(x))
 
     hj.testing.assert_function(prepared, chosen.params(), x, definition=definition(layer))

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import hyperjax as hj
-from hyperjax.layers.batch_norm import BatchNorm
+from hyperjax.layers.norms import BatchNorm
 from hyperjax.models.classifier import Batch, streams
 from hyperjax.testing import assert_close, random_like
 from tests.capsules import oracles

@@ -21,7 +21,7 @@ from packaging.requirements import Requirement
 import hyperjax as hj
 from hyperjax.cli import main
 from hyperjax.errors import UserError
-from hyperjax.layers.real import RealConv
+from hyperjax.layers.linear import RealConv
 from hyperjax.native import library
 from hyperjax.testing import assert_close, random_like
 from tests.layers.oracles import definition

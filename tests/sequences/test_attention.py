@@ -150,7 +150,7 @@ def test_dropout_is_flaxs_and_eval_stops_it(params):
 @pytest.mark.parametrize(
     ("layer", "arguments", "message"),
     [
-        (hj.HyperAttention(4), {}, "8 features, for 4 heads of numbers with 4 .* use 16"),
+        (hj.HyperAttention(4), {}, "8 features, for 4 heads of elements with 4 .* use 16"),
         (hj.HyperAttention(0), {}, "num_heads must be an integer"),
         (hj.HyperAttention(2, hj.PHMConv), {}, "dense must be a class such as"),
         (hj.HyperAttention(2, dropout_rate=2), {}, "rate"),

@@ -11,8 +11,8 @@ from flax import nnx
 
 import hyperjax as hj
 from hyperjax.testing import assert_close, random_like
-from hyperjax.weights.resnet_names import torch_state
-from hyperjax.weights.torch_resnets import starting_variables
+from hyperjax.weights import torch_export
+from hyperjax.weights.torch_import import starting_variables
 from tests.data.refusals import refused
 from tests.pytorch import run_torch_side
 
@@ -116,7 +116,7 @@ def test_resnets(case, name):
 
 def test_a_resnet_goes_back_to_torchvisions_names_and_layout(case):
     (state, _, _), model = case("torchvision"), resnet("torchvision")
-    again = torch_state(model, hj.from_torch(model, state), (16, 16, 3))
+    again = torch_export.state_dict(model, hj.from_torch(model, state), (16, 16, 3))
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), again, state)
 
 
@@ -126,7 +126,7 @@ def test_a_resnet_of_another_shape_is_told_which_it_should_have(case):
     model = hj.models.create("vphm18", width=3, blocks=(1, 1))
     hint = "width=15, blocks=(1, 1), bottleneck=False, stem='small', head_n=5, num_classes=10"
     shapes = "conv1.v_weight is (3, 5, 1, 3, 3) and should be (3, 1, 1, 3, 3)"
-    with refused("Missing: bn1.bias.", "Spare: se.weight.", shapes, hint):
+    with refused("Missing keys: bn1.bias.", "Unexpected keys: se.weight.", shapes, hint):
         hj.from_torch(model, state)
 
 
@@ -206,13 +206,21 @@ def test_sixteen_bit_weights_are_taken_exactly():
 @pytest.mark.parametrize(
     ("layer", "state", "phrases"),
     [
-        (hj.QuaternionDense(12), {}, ["Missing: r_weight, i_weight, j_weight, k_weight, bias"]),
-        (hj.QuaternionDense(12, use_bias=False), QUATERNION, ["Spare: bias"]),
+        (
+            hj.QuaternionDense(12),
+            {},
+            ["Missing keys: r_weight, i_weight, j_weight, k_weight, bias"],
+        ),
+        (hj.QuaternionDense(12, use_bias=False), QUATERNION, ["Unexpected keys: bias"]),
         (hj.QuaternionDense(8), QUATERNION, ["r_weight is (2, 3) and should be (in, 2)"]),
         (hj.QuaternionDense(12), QUATERNION | {"k_weight": np.ones((1, 3))}, ["differ in shape"]),
         (hj.QuaternionDense(12), QUATERNION | {"bias": 1j * np.ones(12)}, ["bias", "real numbers"]),
         (hj.QuaternionDense(12), QUATERNION | {"zero_kernel": np.ones(1)}, ["rotation"]),
-        (hj.QuaternionDense(12), {"fc.r_weight": np.ones(1)}, ["Spare: fc.r_weight", "prefix="]),
+        (
+            hj.QuaternionDense(12),
+            {"fc.r_weight": np.ones(1)},
+            ["Unexpected keys: fc.r_weight", "prefix="],
+        ),
         (hj.QuaternionDense(12), {"net": QUATERNION, "epoch": 3}, ["checkpoint", "'net'"]),
         (hj.QuaternionDense(12), QUATERNION | {"module.bias": 0}, ["bias and module.bias both"]),
         (hj.QuaternionDense(12), "weights.pt", ["unpickles nothing"]),
@@ -227,3 +235,11 @@ def test_sixteen_bit_weights_are_taken_exactly():
 def test_what_does_not_fit_is_named(layer, state, phrases):
     with refused(*phrases):
         hj.from_torch(layer, state)
+
+
+def test_flaxs_nnx_layers_take_real_weights():
+    layer = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    nnx.update(layer, hj.from_torch(layer, {"weight": np.tri(2, 3), "bias": np.array([10, 20])}))
+    assert_close(layer(np.float32([1, 2, 4])), np.array([11, 23]))
+    with refused("weight is (2, 4) and should be (2, 3)"):
+        hj.from_torch(layer, {"weight": np.ones((2, 4)), "bias": np.ones(2)})

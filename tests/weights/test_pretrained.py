@@ -21,7 +21,7 @@ from hyperjax.testing import assert_close, random_like
 from hyperjax.training import transfer
 from hyperjax.training.config import resolve
 from hyperjax.training.workdir import Export, WorkFolder
-from hyperjax.weights.resnet_names import torch_state
+from hyperjax.weights import torch_export
 from tests.data.refusals import refused
 from tests.export import subjects
 
@@ -79,7 +79,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     model = hj.models.create("resnet18", 5, stem="imagenet", width=4, blocks=(1,))
     variables = random_like(jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 16, 16, 3))))
-    save_file(torch_state(model, variables, (16, 16, 3)), folder / "model.safetensors")
+    save_file(torch_export.state_dict(model, variables, (16, 16, 3)), folder / "model.safetensors")
     description = {"architecture": "resnet18", "pretrained_cfg": TRAINED}
     (folder / "config.json").write_text(json.dumps(description))
     return folder, variables
@@ -132,7 +132,7 @@ def test_an_exported_file_gives_what_its_work_folder_does(tmp_path):
 
 def test_what_cannot_be_started_from(saved, tmp_path):
     folder, _ = saved
-    with refused("Missing: layer1.1.conv1.weight", "blocks=(1,)", "--config.model"):
+    with refused("Missing keys: layer1.1.conv1.weight", "blocks=(1,)", "--config.model"):
         start(folder, **{"model.blocks": (2,)})
     with refused("only the ResNets"):
         start(folder, **{"model.name": "qcn", "model.stem": None, "model.blocks": None})

@@ -91,7 +91,9 @@ def test_the_errors_are_those_of_the_expanded_kernels():
 def test_a_model_that_is_no_twin_is_refused_by_name():
     params = drawn(Net(True), X)["params"]
     params["other"], params["head"]["bias"] = params.pop("first"), np.ones(2)
-    with refused("Missing: first/kernel", "other/kernel", "head/bias is (2) and should be (3)"):
+    with refused(
+        "Missing keys: first/kernel", "other/kernel", "head/bias is (2) and should be (3)"
+    ):
         hj.from_real(Net(False), {"params": params}, X)
     with refused("Missing", "shared/rule"):
         hj.to_real(Net(False), {"params": params}, X)
@@ -107,9 +109,9 @@ def test_a_layer_whose_components_a_wrapper_normalises_has_no_real_twin(name):
     rngs = nnx.Rngs(0)
     wrapped = getattr(nnx, name)(hj.nnx.QuaternionDense(8, 4, rngs=rngs), rngs=rngs)
     for convert in (hj.to_real, hj.from_real):
-        with refused("layer_instance/layers_0 has no real twin", name):
+        with refused("layer_instance/layers_0 has no real counterpart", name):
             convert(linen, variables, X, **options)
-        with refused("layer_instance has no real twin", name):
+        with refused("layer_instance has no real counterpart", name):
             convert(wrapped, wrapped)
 
 

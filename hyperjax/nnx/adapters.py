@@ -1,26 +1,94 @@
-"""Kronecker updates to the kernels of any NNX model, which can be merged back."""
+"""Adapters for NNX: Compacter's block, and Kronecker updates to any model's kernels.
+
+An update lies at ``layer.adapter``, and the layer's own variables keep their paths. `Adapted` takes
+the layer's place in its parent, and reads the sum as its kernel.
+"""
 
 import fnmatch
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.typing import Dtype
 
-from hyperjax import initializers
+from hyperjax import initializers, walk
 from hyperjax.checks import require_integer
-from hyperjax.nnx.adapter import AdapterParam
-from hyperjax.nnx.base import Layer
-from hyperjax.nnx.real import RealConv
-from hyperjax.nnx.wrappers import Path, wrappers_in
+from hyperjax.layers.adapter import bottleneck
+from hyperjax.layers.spec import Shape
+from hyperjax.nnx.linear import LinearLayer, PHMDense, PHMRule
 from hyperjax.ops.block import block_kernel
+from hyperjax.walk import Path
 
-_FLAX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
-Shape = tuple[int, ...]
+_LAYERS = (LinearLayer, nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
+
+
+class AdapterParam(nnx.Param):
+    """A parameter of an adapter. As a filter, it picks the adapters to train or save them alone.
+
+    It takes the arguments of `flax.nnx.Param`: a ``value``, any ``metadata``, and the options
+    ``hijax``, ``ref`` and ``eager_sharding``.
+
+    >>> from flax import nnx
+    >>> model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    >>> hj.nnx.add_adapters(model, rngs=nnx.Rngs(1))
+    >>> list(nnx.state(model, hj.nnx.AdapterParam)["adapter"])
+    ['kernel_left', 'kernel_right', 'rule']
+    """
+
+
+class PHMAdapter(nnx.Module):
+    """``x + up(gelu(down(x)))``, as `hyperjax.PHMAdapter`. All its variables are `AdapterParam`.
+
+    Attributes:
+        features: Real channels of the input, a multiple of ``n``.
+        shared_rule: A `PHMRule` for both layers, whose variable becomes an `AdapterParam` too.
+            Compacter has one for all its adapters. By default, each layer has its own.
+
+    As in `hyperjax.PHMAdapter`: ``reduction``, ``n``, ``rank``, ``dtype`` and ``param_dtype``.
+    As in `hyperjax.nnx.QuaternionDense`: ``rngs``.
+
+    >>> from flax import nnx
+    >>> adapter = hj.nnx.PHMAdapter(8, reduction=2, rngs=nnx.Rngs(0))
+    >>> jax.eval_shape(adapter, jnp.ones((3, 8))).shape, adapter.down.out_features
+    ((3, 8), 4)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        reduction: int = 32,
+        n: int = 4,
+        rank: int | None = 1,
+        *,
+        shared_rule: PHMRule | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        hidden = bottleneck(features, reduction, n)
+        dense = functools.partial(
+            PHMDense,
+            n=n,
+            rank=rank,
+            shared_rule=shared_rule,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            rngs=rngs,
+        )
+        self.down = dense(features, hidden)
+        self.up = dense(hidden, features, kernel_init=nnx.initializers.zeros)
+        for _, module in nnx.iter_modules(self):
+            for name, variable in list(vars(module).items()):
+                if type(variable) is nnx.Param:
+                    setattr(module, name, AdapterParam(variable[...]))
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return inputs + self.up(nnx.gelu(self.down(inputs)))
 
 
 def add_adapters(
@@ -33,9 +101,9 @@ def add_adapters(
 ) -> None:
     """Gives linear and convolution layers an update ``Σ_c rule[c] ⊗ (left[c] @ right[c])``.
 
-    It works in place. Each layer gains an ``adapter`` of `AdapterParam`, which starts at zero, and
-    its own variables keep their paths. An update has ``rank · (in + out) + n³`` parameters, as
-    LoRA has without the rule, but a rank of up to ``n² · rank``.
+    It works in place: each layer makes way for one of a subclass, with the same variables and an
+    ``adapter`` of `AdapterParam`, which starts at zero. An update has ``rank · (in + out) + n³``
+    parameters, as LoRA has without the rule, but a rank of up to ``n² · rank``.
 
     Args:
         model: Any module. Flax's `Linear`, `LinearGeneral`, `Einsum`, `Conv` and `ConvTranspose`
@@ -54,7 +122,7 @@ def add_adapters(
     """
     require_integer("add_adapters", n=n, rank=rank)
     layers = _chosen_layers(model, [patterns] if isinstance(patterns, str) else list(patterns))
-    wrappers = wrappers_in(model)
+    wrappers = walk.norm_wrappers(model)
     for path, layer in layers.items():
         if hasattr(layer, "adapter"):
             raise ValueError(
@@ -66,9 +134,15 @@ def add_adapters(
                 f"add_adapters: {path} is inside a SpectralNorm, which would normalise the "
                 "update's factors too. Leave it out with patterns=."
             )
-    for layer in layers.values():
-        layer.adapter = KroneckerUpdate(*_layout(layer), n, rank, layer.kernel.dtype, rngs)
-        object.__setattr__(layer, "__class__", _adapted_class(layer.__class__))
+    updates = {
+        id(layer): KroneckerUpdate(*_layout(layer), n, rank, layer.kernel.dtype, rngs)
+        for layer in layers.values()
+    }
+    walk.replace_modules(model, lambda _, m: _adapted(m, updates[id(m)]) if id(m) in updates else m)
+    if root := layers.get(""):
+        root.adapter = updates[id(root)]
+        if not isinstance(root, LinearLayer):  # Ours add their update themselves.
+            root.promote_dtype = nnx.data(_AddingUpdate(root))
 
 
 def merge_adapters(model: nnx.Module) -> None:
@@ -85,7 +159,7 @@ def merge_adapters(model: nnx.Module) -> None:
     ['bias', 'kernel']
     """
     _require_module("merge_adapters", model)
-    layers, wrappers = adapted_layers(model), wrappers_in(model)
+    layers, wrappers = adapted_layers(model), walk.norm_wrappers(model)
     if not layers:
         raise ValueError("merge_adapters: the model has nothing that add_adapters added.")
     norms = {path: _weight_norm(path, layer, wrappers[id(layer)]) for path, layer in layers.items()}
@@ -99,13 +173,18 @@ def merge_adapters(model: nnx.Module) -> None:
         # A new variable, since another layer may share the old one.
         layer.kernel = variable.replace(summed.astype(frozen.dtype))
         del layer.adapter
-        object.__setattr__(layer, "__class__", layer._unadapted)
+        if isinstance(hook := getattr(layer, "promote_dtype", None), _AddingUpdate):
+            layer.promote_dtype = nnx.static(hook.promote_dtype)
+    walk.replace_modules(model, lambda _, m: m.unadapted() if isinstance(m, Adapted) else m)
 
 
 def adapted_layers(model: nnx.Module) -> dict[str, Any]:
     """The layers that have an update, by path."""
-    modules = nnx.iter_modules(model)
-    return {"/".join(map(str, path)): m for path, m in modules if hasattr(m, "_unadapted")}
+    return {
+        walk.name_of(path): module
+        for path, module in nnx.iter_modules(model)
+        if isinstance(vars(module).get("adapter"), KroneckerUpdate)
+    }
 
 
 class KroneckerUpdate(nnx.Module):
@@ -132,6 +211,9 @@ class KroneckerUpdate(nnx.Module):
             one = jax.vmap(one)
         return one(self.rule[...], self.kernel_left[...], self.kernel_right[...])
 
+    def added_to(self, kernel: jax.Array) -> jax.Array:
+        return (kernel + self.kernel().reshape(kernel.shape)).astype(kernel.dtype)
+
     def __call__(self, x: jax.Array, precision: jax.lax.PrecisionLike) -> jax.Array:
         """``x @ kernel()``, through thin factors: neither that kernel nor its gradient is made."""
         left, right = self.kernel_left[...], self.kernel_right[...]
@@ -157,34 +239,57 @@ def _fresh(
     return [factor.astype(dtype) for factor in factors]
 
 
-@functools.cache
-def _adapted_class(original: Any) -> type:
-    """A subclass in which whatever reads ``kernel`` gets the update too."""
-    members: dict[str, Any] = {
-        "_unadapted": original,
-        "kernel": property(_updated_kernel, _set_kernel),
-    }
-    if original is nnx.Linear:
-        members["__call__"] = _call_linear
-    name, is_pytree = f"Adapted{original.__name__}", original._pytree__is_pytree
-    return type(original)(name, (original,), members, pytree=is_pytree)
+class Adapted:
+    """Mixed into a layer's class. Whatever reads ``kernel`` gets the update too."""
+
+    adapter: KroneckerUpdate
+    _definition: nnx.GraphDef[Any]
+
+    @property
+    def kernel(self) -> Any:
+        return self.adapter.added_to(vars(self)["kernel"][...])
+
+    @kernel.setter
+    def kernel(self, variable: nnx.Variable) -> None:
+        vars(self)["kernel"] = variable
+
+    def unadapted(self) -> Any:
+        """A layer of the first class, with the same variables but no update."""
+        state = nnx.state(self, lambda path, _: path[0] != "adapter")
+        layer = nnx.merge(self._definition, state)
+        for name in vars(layer):
+            if not name.startswith("_"):  # A mode may have been set since, or a module be shared.
+                vars(layer)[name] = vars(self)[name]
+        return layer
 
 
-def _updated_kernel(layer: Any) -> jax.Array:
-    frozen = vars(layer)["kernel"][...]
-    return (frozen + layer.adapter.kernel().reshape(frozen.shape)).astype(frozen.dtype)
+class _AdaptedLinear(Adapted):
+    def __call__(self, inputs: jax.Array, *args: Any, **options: Any) -> jax.Array:
+        """A sum of two products, of which only the thin one has weights that train."""
+        frozen = self.unadapted()
+        y = frozen(inputs, *args, **options)
+        return (y + self.adapter(inputs, frozen.precision)).astype(y.dtype)
 
 
-def _set_kernel(layer: Any, variable: nnx.Variable) -> None:
-    vars(layer)["kernel"] = variable
+def _adapted(layer: nnx.Module, update: KroneckerUpdate) -> nnx.Module:
+    mixin = _AdaptedLinear if type(layer) is nnx.Linear else Adapted
+    return walk.extended(layer, mixin, adapter=update, _definition=nnx.graphdef(layer))
 
 
-def _call_linear(layer: Any, inputs: jax.Array, *args: Any, **options: Any) -> jax.Array:
-    """A sum of two products, of which only the thin one has weights that train."""
-    frozen = object.__new__(nnx.Linear)
-    vars(frozen).update(vars(layer))
-    y = frozen(inputs, *args, **options)
-    return (y + layer.adapter(inputs, layer.precision)).astype(y.dtype)
+class _AddingUpdate(nnx.Module):
+    """The ``promote_dtype`` hook of a Flax layer that is the whole model, and so has no parent."""
+
+    def __init__(self, layer: Any) -> None:
+        self.promote_dtype: Callable[..., Any] = layer.promote_dtype
+        self.update, self.mask = layer.adapter, nnx.data(getattr(layer, "mask", None))
+
+    def __call__(self, arrays: tuple[Any, ...], **options: Any) -> Any:
+        inputs, kernel, *others = arrays
+        update = self.update.kernel().reshape(kernel.shape)
+        if self.mask is not None:  # Flax has masked the kernel already.
+            update *= self.mask
+        kernel = (kernel + update).astype(kernel.dtype)
+        return self.promote_dtype((inputs, kernel, *others), **options)
 
 
 def _weight_norm(
@@ -240,21 +345,17 @@ def _layout(layer: Any) -> tuple[Shape, Shape]:
         parts = layer.in_features, layer.out_features
         axes = len(layer.batch_axis) + sum(map(len, parts))
         return stored[:-axes], (*layer.batch_axis.values(), *map(math.prod, parts))
-    if isinstance(layer, Layer):
-        window = layer._window()
-        components = 0 if isinstance(layer, RealConv) else 1
-        axes = components + (window.rank if window else 0) + 2
-    else:
-        axes = 2 if isinstance(layer, nnx.Linear) else len(layer.kernel_shape)
+    linear = walk.describe(layer).linear
+    axes = linear.kernel_ndim if linear else len(layer.kernel_shape)
     return stored[:-axes], (1, *stored[-1:]) if axes == 1 else stored[-axes:]
 
 
 def _chosen_layers(model: nnx.Module, patterns: list[str]) -> dict[str, Any]:
     _require_module("add_adapters", model)
     layers = {
-        "/".join(map(str, path)): module
+        walk.name_of(path): module
         for path, module in nnx.iter_modules(model)
-        if isinstance(module, (*_FLAX_LAYERS, Layer)) and "kernel" in vars(module)
+        if isinstance(module, _LAYERS) and "kernel" in vars(module)
     }
     if not layers:
         raise ValueError("add_adapters: the model has no linear or convolution layer.")

@@ -1,0 +1,64 @@
+"""How the capsule layers of both frameworks describe themselves."""
+
+import math
+from typing import Any
+
+from hyperjax.functional import capsules as functions
+from hyperjax.layers.spec import LayerSpec, Linear, Shape
+
+
+def dynamic_routing_spec(iterations: int, inputs: Shape, outputs: Shape) -> LayerSpec:
+    # Every iteration sums the votes, and all but the last measure their agreement.
+    return _routing(f"routing, {iterations} iterations", 2 * iterations - 1, inputs, outputs)
+
+
+def attention_routing_spec(inputs: Shape, outputs: Shape) -> LayerSpec:
+    return _routing("attention routing", 2, inputs, outputs)  # Their agreement, and their sum.
+
+
+def _routing(kind: str, passes: int, inputs: Shape, outputs: Shape) -> LayerSpec:
+    """The votes are made, and then read in so many ``passes``."""
+    if not inputs:
+        return LayerSpec(kind)
+    capsules, dim = inputs[-2:]
+    return LayerSpec(kind, outputs, capsules * math.prod(outputs) * (dim + passes))
+
+
+def dense_primary_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSpec:
+    if not inputs:
+        return LayerSpec(type(layer).__name__)
+    batch, width = inputs[0], math.prod(outputs[1:])
+    sides = (side - layer.window + 1 for side in inputs[1:-1])
+    features = (batch, *sides, layer.features)
+    parts = {
+        "conv": _part(inputs, features, window=(layer.window,) * 2),
+        "capsules": _part((batch, math.prod(features[1:])), (batch, width)),
+    }
+    return LayerSpec(type(layer).__name__, outputs, parts=parts)
+
+
+def depthwise_primary_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSpec:
+    if not inputs:
+        return LayerSpec(type(layer).__name__)
+    stages, batch = functions.depthwise_stages(layer), inputs[0]
+    *sides, _, features = functions.depthwise_kernel_shape(stages, inputs[1:], None)
+    window = functions.depthwise_kernel_shape(stages, inputs[1:], layer.grid)[:2]
+    part = _part((batch, *sides, features), (batch, features), window=window, groups=features)
+    # With a grid too, each pixel of the feature map meets one weight.
+    products = batch * math.prod(sides) * features
+    part = part._replace(kind=f"depthwise {part.kind}", multiply_adds=products)
+    return LayerSpec(type(layer).__name__, outputs, parts={"depthwise": part})
+
+
+def decoder_spec(layer: Any, outputs: Shape) -> LayerSpec:
+    """That of a ``ClassIndependentDecoder``."""
+    parts, shape = {}, (*outputs[:1], *functions.seed_shape(layer.image_shape))
+    for name, (*window, _, features) in functions.growing_kernels(layer.image_shape).items():
+        grown = (*outputs[:1], *(side + window[0] - 1 for side in shape[-3:-1]), features)
+        parts[name] = _part(shape, grown, window=tuple(window), is_transposed=True)
+        shape = grown
+    return LayerSpec(type(layer).__name__, outputs, parts=parts if outputs else {})
+
+
+def _part(inputs: Shape, outputs: Shape, **fields: Any) -> LayerSpec:
+    return Linear("KernelAndBias", outputs[-1], inputs[-1], **fields).spec(inputs, outputs)

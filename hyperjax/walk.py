@@ -1,0 +1,303 @@
+"""The one walk over a model's layers, for linen and NNX.
+
+`of_linen` and `of_nnx` list a model's modules, each with its `LayerSpec`. A linen model has its
+modules only while it runs, so it is traced under `intercept`, which also lets freezing and PHM
+copies step in. An NNX model holds its modules, and `replace_modules` changes them.
+
+Nothing here loads NNX until it meets an NNX model.
+"""
+
+import collections
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+from flax.traverse_util import flatten_dict
+
+from hyperjax.layers.rules import unboxed
+from hyperjax.layers.spec import REAL_FAMILY, LayerSpec, Linear, Shape
+
+Path = tuple[Any, ...]  # Names and, in NNX, indices.
+Flat = dict[Path, Any]
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+# Describing one module.
+
+
+def describe(module: Any, inputs: Shape = (), outputs: Shape = ()) -> LayerSpec:
+    """What ``module`` says of itself, or else what is known of Flax's class.
+
+    The shapes are those of a call's first argument and of its result, or () without a call.
+    """
+    if hasattr(type(module), "layer_spec"):
+        return module.layer_spec(inputs, outputs)
+    name = type(module).__name__
+    if _is_flax(module, "Dense", "Linear", "Conv", "ConvTranspose"):
+        if isinstance(module, nn.Module):
+            sizes = module.features, inputs[-1] if inputs else None
+        else:
+            sizes = module.out_features, module.in_features
+        return Linear.of(module, name, *sizes, REAL_FAMILY).spec(inputs, outputs)
+    if _is_flax(module, "BatchNorm"):
+        return LayerSpec("batch norm", outputs, is_norm=True)
+    return LayerSpec(name, outputs, is_norm=_is_flax(module, "LayerNorm", "GroupNorm", "RMSNorm"))
+
+
+def _is_flax(module: Any, *names: str) -> bool:
+    library = nn if isinstance(module, nn.Module) else sys.modules.get("flax.nnx")
+    return any(isinstance(module, getattr(library, name, ())) for name in names)
+
+
+# Listing a model's modules.
+
+
+class Node(NamedTuple):
+    """A module in a model.
+
+    Attributes:
+        wrapper: The name of a WeightNorm or SpectralNorm around it, which rewrites its parameters.
+        shared_rule: The path of the array of its `PHMRule`.
+    """
+
+    module: Any
+    spec: LayerSpec
+    wrapper: str = ""
+    shared_rule: Path | None = None
+
+
+class Walk(NamedTuple):
+    """A model's variables or their shapes, and its modules by the path of their parameters.
+
+    In linen that path begins with "params". Modules come in the order in which their calls end,
+    and any that is not called comes last.
+    """
+
+    variables: Flat
+    nodes: dict[Path, Node]
+
+
+def of_linen(initialise: Callable[[jax.Array], Any]) -> Walk:
+    """Traces ``initialise(key)``, which gives a model's variables. Nothing is computed."""
+    shapes: dict[Path, tuple[Shape, ...]] = {}  # Of the first argument and the result.
+    modules: dict[Path, tuple[nn.Module, str]] = {}
+    wrappers = [""]  # For each call that is under way.
+    nnx_models: list[Any] = []
+
+    def note(call: Call) -> Any:
+        module, path = call.module, ("params", *call.path)
+        is_wrapper = _is_flax(module, "WeightNorm", "SpectralNorm")
+        wrappers.append(type(module).__name__ if is_wrapper else wrappers[-1])
+        result = call.proceed(*call.args, **call.kwargs)
+        wrappers.pop()
+        # The innermost call at a path ends first. It computes, as a PHM copy's layer does.
+        if path not in shapes and call.method != "setup":
+            if isinstance(module, nn.Module):
+                modules[path] = module, wrappers[-1]
+            if call.method == "__call__":
+                first = next(iter([*call.args, *call.kwargs.values()]), None)
+                shapes[path] = tuple(getattr(x, "shape", ()) for x in (first, result))
+        return result
+
+    with intercept(note, on_hosted=nnx_models.append):
+        variables = flatten_dict(unboxed(jax.eval_shape(initialise, jax.random.key(0))))
+
+    nodes = {}
+    for path, (module, wrapper) in modules.items():
+        spec = describe(module, *shapes.get(path, ()))
+        rule = _shared_rule(spec)
+        is_bound = rule is not None and rule.scope is not None
+        nodes[path] = Node(
+            module, spec, wrapper, ("params", *rule.path, "rule") if is_bound else None
+        )
+    for model in nnx_models:
+        nodes |= _nnx_nodes(model, lambda path: ("params", *map(str, path)), shapes)
+    for path, parent in list(nodes.items()):
+        for name, spec in parent.spec.parts.items():
+            if part := nodes.get((*path, name)):
+                nodes[*path, name] = part._replace(spec=spec)
+    return Walk(variables, {path: nodes[path] for path in [*shapes, *nodes] if path in nodes})
+
+
+def of_nnx(model: Any) -> Walk:
+    return Walk(nnx_variables(model), _nnx_nodes(model, tuple, {}))
+
+
+def nnx_variables(module_or_state: Any, wanted: Any = None) -> Flat:
+    """By default all variables but the random streams, which a copy should not share."""
+    from flax import nnx
+
+    is_state = isinstance(module_or_state, nnx.State)
+    state = module_or_state if is_state else nnx.state(module_or_state)
+    wanted = wanted or nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
+    return flatten_dict(nnx.to_pure_dict(nnx.filter_state(state, wanted)))
+
+
+def norm_wrappers(model: Any) -> dict[int, list[tuple[Any, Path]]]:
+    """By an NNX module's id, each WeightNorm or SpectralNorm around it, and its path in that."""
+    from flax import nnx
+
+    found = collections.defaultdict(list)
+    for _, wrapper in nnx.iter_modules(model):
+        if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm):
+            for path, module in nnx.iter_modules(wrapper.layer_instance):
+                found[id(module)].append((wrapper, path))
+    return found
+
+
+def _nnx_nodes(
+    model: Any, stored_at: Callable[[Path], Path], shapes: Mapping[Path, tuple[Shape, ...]]
+) -> dict[Path, Node]:
+    from flax import nnx
+
+    modules = {stored_at(path): module for path, module in nnx.iter_modules(model)}
+    paths, wrappers = {id(module): path for path, module in modules.items()}, norm_wrappers(model)
+    nodes = {}
+    for path, module in modules.items():
+        spec = describe(module, *shapes.get(path, ()))
+        wrapper = next((type(each).__name__ for each, _ in wrappers[id(module)]), "")
+        rule = _shared_rule(spec)
+        nodes[path] = Node(module, spec, wrapper, rule and (*paths[id(rule)], "rule"))
+    return nodes
+
+
+def _shared_rule(spec: LayerSpec) -> Any:
+    return spec.linear.family.shared if spec.linear else None
+
+
+# Stepping in between modules and their callers.
+
+
+class Call(NamedTuple):
+    """A call of a module's ``method``. ``proceed(*args, **kwargs)`` carries it out."""
+
+    path: tuple[str, ...]
+    module: Any
+    method: str
+    proceed: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Interceptor(NamedTuple):
+    on_call: Callable[[Call], Any]
+    where: Callable[[tuple[str, ...]], bool]
+    on_hosted: Callable[[Any], None]
+
+
+# JAX keys its caches by this, so a module under `jit` is not skipped for having been traced before.
+_interceptors = jax.make_user_context(())
+
+
+@contextlib.contextmanager
+def intercept(
+    on_call: Callable[[Call], Any],
+    where: Callable[[tuple[str, ...]], bool] = lambda _: True,
+    on_hosted: Callable[[Any], None] = lambda _: None,
+) -> Iterator[None]:
+    """Has ``on_call`` answer the calls of the modules whose paths satisfy ``where``.
+
+    That covers every method of a linen module, and ``__call__`` in an NNX model that is `hosted`
+    within one. ``on_hosted`` is shown such a model first.
+    """
+
+    def interceptor(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if module.scope is None or not where(module.path):
+            return proceed(*args, **kwargs)
+        return on_call(Call(module.path, module, context.method_name, proceed, args, kwargs))
+
+    current = (*_interceptors.value, _Interceptor(on_call, where, on_hosted))
+    with _interceptors(current), nn.intercept_methods(interceptor):
+        yield
+
+
+def scope_of(module: nn.Module) -> Any:
+    """As the ``parent`` of another module, it gives that one the variables of ``module``."""
+    assert module.scope is not None
+    return module.scope.rewound()
+
+
+def hosted(model: Any) -> None:
+    """Puts an NNX model, which a linen module is about to call, under the current `intercept`."""
+    interceptors = _interceptors.value
+    for interceptor in interceptors:
+        interceptor.on_hosted(model)
+
+    def intercepted(path: Path, module: Any) -> Any:
+        path = tuple(map(str, path))
+        answers = tuple(each.on_call for each in interceptors if each.where(path))
+        if not (answers and callable(module)):
+            return module
+        return extended(module, _Intercepted, _interception=(path, answers))
+
+    replace_modules(model, intercepted)
+
+
+class _Intercepted:
+    _interception: tuple[tuple[str, ...], tuple[Callable[[Call], Any], ...]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        path, answers = self._interception
+
+        def wrap(proceed: Any, answer: Callable[[Call], Any]) -> Any:
+            return functools.wraps(proceed)(
+                lambda *args, **kwargs: answer(Call(path, self, "__call__", proceed, args, kwargs))
+            )
+
+        own = super().__call__  # type: ignore[misc]
+        return functools.reduce(wrap, reversed(answers), own)(*args, **kwargs)
+
+
+# Changing an NNX model.
+
+
+def replace_modules(model: Any, replace: Callable[[Path, Any], Any]) -> None:
+    """Puts ``replace(path, module)`` in the place of each submodule. Shared ones stay shared.
+
+    Unlike `flax.nnx.recursive_map`, it works in place, and also within plain lists and dicts.
+    """
+    from flax import nnx
+
+    def is_module(value: Any) -> bool:
+        return isinstance(value, nnx.Module)
+
+    modules = list(nnx.iter_modules(model))
+    current = {id(module): replace(path, module) if path else module for path, module in modules}
+    replaced = {id(module) for _, module in modules if current[id(module)] is not module}
+    for parent in current.values():
+        for name, value in list(vars(parent).items()):
+            leaves, structure = jax.tree.flatten(value, is_module)
+            if replaced.intersection(map(id, leaves)):
+                children = [current.get(id(leaf), leaf) for leaf in leaves]
+                setattr(parent, name, jax.tree.unflatten(structure, children))
+
+
+def extended(module: Any, mixin: type, **attributes: Any) -> Any:
+    """An NNX module with the attributes of ``module``, of a subclass that has ``mixin`` too.
+
+    Unlike a wrapper, it adds no name to the paths of the variables.
+    """
+    kind: Any = type(module)
+    is_pytree = not jax.tree_util.all_leaves([module])
+    return _subclass(kind, mixin, is_pytree)(module, attributes)
+
+
+@functools.lru_cache(maxsize=256)  # Models of the same classes share their compiled code.
+def _subclass(kind: type, mixin: type, is_pytree: bool) -> Any:
+    def init(self: Any, original: Any, attributes: dict[str, Any]) -> None:
+        vars(self).update(vars(original))
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    members = {"__init__": init, "__module__": kind.__module__}
+    options = {"pytree": is_pytree}
+    return types.new_class(kind.__name__, (mixin, kind), options, lambda body: body.update(members))
