@@ -10,7 +10,6 @@ from flax.traverse_util import flatten_dict
 from hyperjax.errors import UserError
 
 ParamPath = tuple[str, ...]
-Place = ParamPath
 
 
 def matches(path: ParamPath, patterns: Sequence[str]) -> bool:

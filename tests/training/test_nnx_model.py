@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import hyperjax as hj
-from hyperjax.models import classifier, own
+from hyperjax.models import classifier, custom
 from hyperjax.results import summary
 from hyperjax.testing import assert_close, random_like
 from hyperjax.training.config import resolve
@@ -81,7 +81,7 @@ def test_it_is_evaluated_reported_and_exported(nnx_run, tmp_path):
 
 
 def test_its_summary_names_and_counts_its_layers():
-    rows = summary.layers(own.create(nnx_nets.Net, 3, {}), SHAPE)
+    rows = summary.layers(custom.create(nnx_nets.Net, 3, {}), SHAPE)
     assert rows == [
         ("body/0/shared_rule", "PHMRule", (2, 2), 8, 0),
         ("body/0", "PHM(2) dense", (8,), 192 * 8 // 2 + 8, 192 * 8),
@@ -100,7 +100,7 @@ def test_the_summary_counts_each_layer_of_a_scan():
             run = nnx.scan(lambda layer, x: layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
             return run(self.stack, x.mean((1, 2)))
 
-    rows = summary.layers(own.create(Deep, 3, {}), SHAPE)
+    rows = summary.layers(custom.create(Deep, 3, {}), SHAPE)
     assert rows == [("stack", "vectormap(3) dense", (3,), 5 * (3 + 9 + 3), 5 * 9)]
 
 
@@ -119,12 +119,12 @@ def test_the_summary_of_capsules_is_that_of_their_linen_twins():
             x = hj.capsules.DensePrimaryCapsules(window=3, name="front")(x)
             return hj.capsules.RoutedCapsules(3, iterations=2, name="routed")(x).sum(-1)
 
-    assert summary.layers(own.create(Capsules, 3, {}), SHAPE) == summary.layers(Twin(), SHAPE)
+    assert summary.layers(custom.create(Capsules, 3, {}), SHAPE) == summary.layers(Twin(), SHAPE)
 
 
 def hosted(kind):
     """The model as the trainer sees it, with random variables, and a batch for it."""
-    model = own.create(kind, 3, {})
+    model = custom.create(kind, 3, {})
     variables = jax.tree.map(abs, random_like(variable_shapes(model, SHAPE)))
     images = random_like(np.zeros((4, *SHAPE), np.float32))
     return model, variables, hj.Batch(images, np.arange(4) % 3, images, None, np.eye(4, 3))
