@@ -147,7 +147,8 @@ def train_in(folder: WorkFolder, request: Config, arrays: Arrays | None = None) 
 def start(request: Config, arrays: Arrays | None) -> Ready:
     """Settles all that the request leaves open, and draws splits that are new to the model."""
     defaults = request.model_defaults()  # They are recorded, so that editing one changes no run.
-    request, inherited = request.replace(defaults), transfer.inherited_options(request)
+    request = request.replace(defaults)
+    inherited = transfer.inherited_options(request)
     options = dataclasses.replace(request.data, **inherited)
     source = options.source if arrays is None else arrays
     lineage = Lineage.of_parents(request, source)

@@ -128,30 +128,33 @@ class Run:
         return self.with_code(Code(custom.find(named)))
 
     def changes(self, request: Config, *, keeps_defaults: bool = True) -> configs.Changes:
-        """How ``request`` differs from this run's.
-
-        A field that a custom model has gained or lost is no change: what it computes decides. Nor
-        is an edited default if the run ``keeps_defaults``, or a key that spells out what the run
-        inherited.
-        """
-        then, resolved, now = self.request.flat(), self.config.flat(), request.flat()
-        if not self.request.default_preprocessing:  # The run may have spelt its values out.
-            preset = configs.PREPROCESSING.get(request.default_preprocessing, {})
-            defaults = Config().flat()
-            now |= {key: value for key, value in preset.items() if now[key] == defaults[key]}
+        """How ``request`` differs from this run's. Spelling out what it inherited is no change."""
+        now, resolved = request.flat(), self.config.flat()
+        if not self.request.default_preprocessing:  # The run may have spelt those values out.
+            preset, unset = (
+                configs.PREPROCESSING.get(request.default_preprocessing, {}),
+                Config().flat(),
+            )
+            now |= {key: value for key, value in preset.items() if now[key] == unset[key]}
             now["default_preprocessing"] = ""
-        if request.code.model and custom.class_name(then["model.name"]) == custom.class_name(
-            now["model.name"]
-        ):
-            kept = self.with_code(request.code)._lost_fields()
-            kept += self.defaulted_fields if keeps_defaults else ()
-            filled = {key: x for key, x in request.model_defaults().items() if key in then}
-            now = filled | {f"model.{name}": then[f"model.{name}"] for name in kept} | now
-        changes = configs.differences(then, now)
-        spelt_out = {
-            key for key in changes if key.startswith("data.") and now[key] == resolved[key]
+        now = self._open_fields(request, keeps_defaults) | now
+        changes = configs.differences(self.request.flat(), now)
+        return {
+            k: x for k, x in changes.items() if not k.startswith("data.") or x[1] != resolved[k]
         }
-        return {key: change for key, change in changes.items() if key not in spelt_out}
+
+    def _open_fields(self, request: Config, keeps_defaults: bool) -> configs.Flat:
+        """What a custom model's fields count as, where ``request`` does not set them.
+
+        A field that the class has gained or lost is no change, since what it computes decides.
+        Nor is an edited default, if the run ``keeps_defaults``.
+        """
+        if custom.class_name(request.model.name) != custom.class_name(self.request.model.name):
+            return {}
+        then, kept = self.request.flat(), self.with_code(request.code)._lost_fields()
+        kept += self.defaulted_fields if keeps_defaults else ()
+        defaults = {key: value for key, value in request.model_defaults().items() if key in then}
+        return defaults | {f"model.{name}": then[f"model.{name}"] for name in kept}
 
     def _lost_fields(self) -> tuple[str, ...]:
         kind, options = self.request.code.model, self.request.model.options
