@@ -12,6 +12,7 @@ FLAGS = [
     "-std=c++17",
     "-O3",
     "-g0",
+    "-DNDEBUG",
     "-ffp-contract=fast",
     "-fvisibility=hidden",
     "-Wall",
@@ -34,7 +35,7 @@ def kernels(name: str, flags: list[str]) -> Extension:
         sources=sorted(path.as_posix() for path in KERNELS.glob("*.cc")),
         depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
         extra_compile_args=[*FLAGS, *flags, *headers, *(["-Werror"] if IS_STRICT else [])],
-        optional=not IS_STRICT,  # Without a compiler, the JAX paths serve.
+        optional=not IS_STRICT,  # Without a compiler, the JAX backends serve.
     )
 
 

@@ -100,9 +100,11 @@ class Backend(abc.ABC):
 
     Attributes:
         algebra: The one whose factorisation replaces the block kernel, if any.
+        precision: The layer's, which has no bearing on the choice.
     """
 
     algebra: Algebra | None = None
+    precision: lax.PrecisionLike = dataclasses.field(default=None, kw_only=True)
 
     @property
     def suits_any_platform(self) -> bool:
@@ -132,12 +134,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def apply(
-        self,
-        x: jax.Array,
-        weights: Weights,
-        epilogue: Epilogue,
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
     ) -> jax.Array:
         """``epilogue(product)``, for ``x (batch, *size, channels)``."""
 
@@ -148,7 +145,6 @@ class Backend(abc.ABC):
         kernel: jax.Array,
         epilogue: Epilogue,
         geometry: Geometry,
-        precision: lax.PrecisionLike,
     ) -> jax.Array:
         """`prepare` and then `apply`, for weights that are used once."""
-        return self.apply(x, self.prepare(rule, kernel, geometry), epilogue, geometry, precision)
+        return self.apply(x, self.prepare(rule, kernel, geometry), epilogue, geometry)

@@ -150,7 +150,7 @@ def _one_by_one(
 ) -> jax.Array:
     """The definition: every image goes through every layer."""
     for kernel, bias in layers:
-        x = _spread(x, kernel.astype(x.dtype), Block(), precision) + bias.astype(x.dtype)
+        x = _spread(x, kernel.astype(x.dtype), Block(precision=precision)) + bias.astype(x.dtype)
     return x
 
 
@@ -167,9 +167,10 @@ def composed(
     wide = jnp.promote_types(x.dtype, jnp.float32)
     responses = jnp.eye(x.shape[-1], dtype=wide)[:, None, None]
     offset = jnp.zeros((1, *x.shape[1:]), wide)
+    patches = Patches(precision=precision)
     for kernel, bias in layers:
-        responses = _spread(responses, kernel.astype(wide), Patches(), precision)
-        offset = _spread(offset, kernel.astype(wide), Patches(), precision) + bias
+        responses = _spread(responses, kernel.astype(wide), patches)
+        offset = _spread(offset, kernel.astype(wide), patches) + bias
 
     size = offset.shape[1:3]
     signal = jnp.fft.rfft2(jnp.moveaxis(x.astype(wide), -1, 1), size)
@@ -178,11 +179,9 @@ def composed(
     return (jnp.moveaxis(y, 1, -1) + offset).astype(x.dtype)
 
 
-def _spread(
-    x: jax.Array, kernel: jax.Array, backend: Backend, precision: lax.PrecisionLike
-) -> jax.Array:
+def _spread(x: jax.Array, kernel: jax.Array, backend: Backend) -> jax.Array:
     """A transposed convolution with stride 1 and no padding."""
     sizes = zip(x.shape[1:3], kernel.shape[:2], strict=True)
     geometry = Geometry(tuple(Axis(size, k, padding=(k - 1, k - 1)) for size, k in sizes))
     rule = jnp.asarray(REAL.rule, kernel.dtype)
-    return Product(backend, geometry, precision).multiply(x, rule, kernel[None], Epilogue())
+    return Product(backend, geometry).multiply(x, rule, kernel[None], Epilogue())

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.backends.base import Backend, Problem, Weights
@@ -74,15 +73,12 @@ class Native(Backend):
         return Weights([kernel] if self.algebra else [kernel, rule], len(kernel), self)
 
     def apply(
-        self,
-        x: jax.Array,
-        weights: Weights,
-        epilogue: Epilogue,
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
     ) -> jax.Array:
         shape = weights.arrays[0].shape
-        layer = convolution.Convolution(geometry, self.algebra, shape, precision, self.largest_tile)
+        layer = convolution.Convolution(
+            geometry, self.algebra, shape, self.precision, self.largest_tile
+        )
         return layer(x, weights.arrays, epilogue)
 
 
@@ -95,20 +91,13 @@ class Panels(Patches):
     @classmethod
     def replacing(cls, weights: Weights) -> Weights:
         """A dense layer's ``weights`` in panels, if they are factorised and the kernels serve."""
-        algebra, arrays = weights.backend.algebra, weights.arrays
-        if algebra and weights.backend == Patches(algebra) and library.serves(arrays[0].dtype):
-            return Weights(
-                convolution.in_panels(jnp.stack(arrays)[:, 0, 0]), weights.n, cls(algebra)
-            )
+        old, arrays = weights.backend, weights.arrays
+        if type(old) is Patches and old.algebra and library.serves(arrays[0].dtype):
+            panels = convolution.in_panels(jnp.stack(arrays)[:, 0, 0])
+            return Weights(panels, weights.n, cls(old.algebra, precision=old.precision))
         return weights
 
-    def convolve(
-        self,
-        x: jax.Array,
-        arrays: Sequence[jax.Array],
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
-    ) -> jax.Array:
+    def convolve(self, x: jax.Array, arrays: Sequence[jax.Array], geometry: Geometry) -> jax.Array:
         assert self.algebra
-        product = convolution.FewRows(self.algebra, precision)
+        product = convolution.FewRows(self.algebra, self.precision)
         return (product.portable if x.shape[0] == 0 else product)(x.astype(jnp.float32), *arrays)[0]

@@ -1,5 +1,6 @@
 """The hypercomplex product: the table of its backends, the choice of one, and its call."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -98,7 +99,6 @@ class Product(NamedTuple):
 
     backend: Backend
     geometry: Geometry
-    precision: lax.PrecisionLike
     is_cpu_only: bool = False
 
     @classmethod
@@ -115,21 +115,21 @@ class Product(NamedTuple):
             problem.is_initializing or 0 in operands[0].shape or jnp.iscomplexobj(operands[0])
         )
         if is_plain or problem.geometry.is_symbolic:
-            return cls(Block(), problem.geometry, precision)
+            return cls(Block(precision=precision), problem.geometry)
         if not isinstance(problem.batch, int):
             problem = problem._replace(batch=_USUAL_BATCH)
         is_timed_on_cpu = method == "tuned" and default_device().platform == "cpu"
         if method == "tuned":
             method = autotuning.choose(_benchmark(problem, precision, *operands))
-        backend, is_for_cpu = choose(method, problem), method in AUTOMATIC or is_timed_on_cpu
-        return cls(
-            backend, problem.geometry, precision, is_for_cpu and not backend.suits_any_platform
-        )
+        backend = dataclasses.replace(choose(method, problem), precision=precision)
+        is_for_cpu = method in AUTOMATIC or is_timed_on_cpu
+        return cls(backend, problem.geometry, is_for_cpu and not backend.suits_any_platform)
 
     def prepare(self, rule: jax.Array, kernel: jax.Array) -> Weights:
         """Weights for `apply`. They are made now, and so cannot wait for a program's platform."""
         is_here = not self.is_cpu_only or default_device().platform == "cpu"
-        return _prepare(rule, kernel, self.backend if is_here else Block(), self.geometry)
+        backend = self.backend if is_here else Block(precision=self.backend.precision)
+        return _prepare(rule, kernel, backend, self.geometry)
 
     @functools.partial(jax.jit, static_argnums=0)
     def multiply(
@@ -138,14 +138,14 @@ class Product(NamedTuple):
         """`prepare` and `apply` in one."""
 
         def by(backend: Backend) -> Any:
-            static = {"geometry": self.geometry, "precision": self.precision}
-            return functools.partial(automatic(backend.multiply, -1), **static)
+            return functools.partial(automatic(backend.multiply, -1), geometry=self.geometry)
 
         def run(examples: Any, weights: Any) -> jax.Array:
             (x, residual), (shift, rule, kernel, scale) = examples, weights
             operands = x, rule, kernel, Epilogue(scale, shift, residual, epilogue.relu)
             if self.is_cpu_only:
-                return lax.platform_dependent(*operands, cpu=by(self.backend), default=by(Block()))
+                block = by(Block(precision=self.backend.precision))
+                return lax.platform_dependent(*operands, cpu=by(self.backend), default=block)
             return by(self.backend)(*operands)
 
         weights = epilogue.shift, rule, kernel, epilogue.scale
@@ -157,17 +157,10 @@ def _prepare(rule: jax.Array, kernel: jax.Array, backend: Backend, geometry: Geo
     return automatic(backend.prepare, 0)(rule, kernel, geometry=geometry)
 
 
-@functools.partial(jax.jit, static_argnames=("geometry", "precision"))
-def apply(
-    x: jax.Array,
-    weights: Weights,
-    epilogue: Epilogue,
-    geometry: Geometry,
-    precision: lax.PrecisionLike,
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="geometry")
+def apply(x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry) -> jax.Array:
     """Multiplies ``x (batch, *size, channels)`` by prepared weights."""
-    run = automatic(weights.backend.apply, -1)
-    return run(x, weights, epilogue, geometry=geometry, precision=precision)
+    return automatic(weights.backend.apply, -1)(x, weights, epilogue, geometry=geometry)
 
 
 def for_loop(method: str, weights: Weights) -> Weights:
@@ -184,7 +177,8 @@ def _benchmark(
     def compute(method: str, precision: Any, x: jax.Array, kernel: jax.Array, *learned: Any) -> Any:
         tensor = jnp.asarray(algebra.rule, rule.dtype) if algebra else learned[0]
         backend = choose(method, problem._replace(dtype=x.dtype))
-        return Product(backend, geometry, precision).multiply(x, tensor, kernel, Epilogue())
+        backend = dataclasses.replace(backend, precision=precision)
+        return Product(backend, geometry).multiply(x, tensor, kernel, Epilogue())
 
     parts = [
         algebra.name if algebra else f"learned rule of {problem.n}",

@@ -85,11 +85,9 @@ class Patches(Block):
         tilings, kernels = self.tilings(geometry), super().arrange(kernel, geometry)
         return [winograd.tile_matrices(real, tilings, geometry.groups) for real in kernels]
 
-    def convolve(
-        self, x: jax.Array, arrays: Arrays, geometry: Geometry, precision: lax.PrecisionLike
-    ) -> jax.Array:
+    def convolve(self, x: jax.Array, arrays: Arrays, geometry: Geometry) -> jax.Array:
         tilings, apart = self.tilings(geometry), self.algebra.n if self.algebra else 1
-        matmul = functools.partial(jnp.matmul, precision=precision)
+        matmul = functools.partial(jnp.matmul, precision=self.precision)
 
         def of_chunk(x: jax.Array) -> jax.Array:
             tiles = winograd.to_tiles(x, tilings, apart * geometry.groups)
@@ -130,12 +128,10 @@ class Winograd(Patches):
         # Made just before their use, the matrices stay in the cache.
         return [kernel] if is_used_once else [*super().arrange(kernel, geometry), kernel]
 
-    def convolve(
-        self, x: jax.Array, arrays: Arrays, geometry: Geometry, precision: lax.PrecisionLike
-    ) -> jax.Array:
+    def convolve(self, x: jax.Array, arrays: Arrays, geometry: Geometry) -> jax.Array:
         kernel, shapes = arrays[-1], tuple(array.shape for array in arrays)
         output = (*geometry.outputs, len(kernel) * kernel.shape[-1])
-        guarded = _Guarded("output", x.shape[1:], output, shapes, self, geometry, precision)
+        guarded = _Guarded("output", x.shape[1:], output, shapes, self, geometry)
         return guarded(x.astype(kernel.dtype), *arrays)[0]
 
 
@@ -145,7 +141,6 @@ class _Guarded(Bilinear):
 
     backend: Winograd
     geometry: Geometry
-    precision: lax.PrecisionLike
 
     def portable(self, *operands: jax.Array) -> Arrays:
         def by(backend: Patches, is_prepared: bool, *operands: jax.Array) -> Arrays:
@@ -153,13 +148,14 @@ class _Guarded(Bilinear):
                 *matrices, kernel = arrays
                 if not is_prepared:
                     matrices = Patches.arrange(backend, kernel, self.geometry)
-                return Patches.convolve(backend, x, matrices, self.geometry, self.precision)
+                return Patches.convolve(backend, x, matrices, self.geometry)
 
             # `jax.linear_transpose` cannot tell that the loop over chunks is linear.
             return self.derive(product, operands, lambda f, *zeros: jax.vjp(f, *zeros)[1])
 
         by_tiles = functools.partial(by, self.backend, len(self.weight_shapes) > 1)
-        by_patches = functools.partial(by, Patches(self.backend.algebra), False)
+        patches = Patches(self.backend.algebra, precision=self.backend.precision)
+        by_patches = functools.partial(by, patches, False)
         tilings = self.backend.tilings(self.geometry)
         takes_tiles = winograd.is_even(operands[0], tilings, self.wanted == "input")
         if self.wanted != "weights":

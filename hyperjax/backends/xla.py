@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from hyperjax.algebra import Algebra
 from hyperjax.backends.base import Backend, Problem, Weights
@@ -28,25 +27,18 @@ class Block(Backend):
 
     @property
     def suits_any_platform(self) -> bool:
-        return self == Block()
+        return type(self) is Block and self.algebra is None
 
     def prepare(self, rule: jax.Array, kernel: jax.Array, geometry: Geometry) -> Weights:
         arrays = self.arrange(self.expand(rule, kernel, geometry.groups), geometry)
         return Weights(arrays, len(kernel), self)
 
     def apply(
-        self,
-        x: jax.Array,
-        weights: Weights,
-        epilogue: Epilogue,
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
     ) -> jax.Array:
         # A block kernel wants each group's channels together, and a factorisation each component's.
         mixed, groups = 1 if self.algebra else weights.n, geometry.groups
-        y = self.convolve(
-            swap_channel_blocks(x, mixed, groups), weights.arrays, geometry, precision
-        )
+        y = self.convolve(swap_channel_blocks(x, mixed, groups), weights.arrays, geometry)
         return epilogue(swap_channel_blocks(y, groups, mixed), x.dtype)
 
     def multiply(
@@ -56,7 +48,6 @@ class Block(Backend):
         kernel: jax.Array,
         epilogue: Epilogue,
         geometry: Geometry,
-        precision: lax.PrecisionLike,
     ) -> jax.Array:
         n, kernel = len(kernel), self.expand(rule, kernel, geometry.groups)
         # The components of a factorisation share their weights, so its scale waits for the output.
@@ -65,7 +56,7 @@ class Block(Backend):
             kernel = (kernel * scale).astype(kernel.dtype)
             epilogue = dataclasses.replace(epilogue, scale=None)
         weights = Weights(self.arrange(kernel, geometry, is_used_once=True), n, self)
-        return self.apply(x, weights, epilogue, geometry, precision)
+        return self.apply(x, weights, epilogue, geometry)
 
     def expand(self, rule: jax.Array, kernel: jax.Array, groups: int) -> jax.Array:
         """The block kernel as one component, unless the components are to be factorised."""
@@ -79,14 +70,8 @@ class Block(Backend):
             return _combine(self.algebra.factorisation.weights, jnp.unstack(kernel))
         return [kernel[0]]
 
-    def convolve(
-        self,
-        x: jax.Array,
-        arrays: Sequence[jax.Array],
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
-    ) -> jax.Array:
-        by_kernel = functools.partial(real_convolution, geometry=geometry, precision=precision)
+    def convolve(self, x: jax.Array, arrays: Sequence[jax.Array], geometry: Geometry) -> jax.Array:
+        by_kernel = functools.partial(real_convolution, geometry=geometry, precision=self.precision)
         return self.sum_of_products(by_kernel, x, arrays, -1)
 
     def sum_of_products(
@@ -135,17 +120,12 @@ class Unexpanded(Backend):
         return Weights([kernel, rule], len(kernel), self)
 
     def apply(
-        self,
-        x: jax.Array,
-        weights: Weights,
-        epilogue: Epilogue,
-        geometry: Geometry,
-        precision: lax.PrecisionLike,
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
     ) -> jax.Array:
         kernel, rule = weights.arrays
         rows, (n, inputs, outputs) = x.shape[0], kernel.shape
         parts = x.reshape(rows, n, inputs)
         terms = (rule[:, :, i].T[:, :, None] * parts[:, i, None, None] for i in range(n))
         mixed = functools.reduce(jnp.add, terms).astype(x.dtype).reshape(rows * n, n * inputs)
-        y = jnp.matmul(mixed, kernel.reshape(n * inputs, outputs), precision=precision)
+        y = jnp.matmul(mixed, kernel.reshape(n * inputs, outputs), precision=self.precision)
         return epilogue(y.reshape(rows, n * outputs))

@@ -237,7 +237,7 @@ class Operands:
             y = real.multiply(swap_channel_blocks(x, 4, groups), geometry, Epilogue(scale))
             return dataclasses.replace(epilogue, scale=None)(swap_channel_blocks(y, groups, 4))
         if weights := self._stored(x, geometry):
-            return product.apply(x, weights, epilogue, geometry, self.precision)
+            return product.apply(x, weights, epilogue, geometry)
         chosen, tensor, kernel = self._chosen(x, geometry)
         return chosen.multiply(x, tensor, kernel, epilogue)
 
@@ -252,7 +252,7 @@ class Operands:
         dtype = result_type(self.dtype, x.dtype, self.kernel)
         rows = jnp.zeros((math.prod(x.shape[:-1]), x.shape[-1]), dtype)
         weights = self._stored(rows, Geometry()) or self.prepare(rows, Geometry())
-        return PreparedDense(weights, self.bias, dtype, self.precision)
+        return PreparedDense(weights, self.bias, dtype)
 
     def typed(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
         """The rule's tensor and the kernel, in the types that suit an input of ``dtype``."""
@@ -292,11 +292,10 @@ class PreparedDense:
     weights: Weights
     bias: jax.Array | None
     dtype: DTypeLike = dataclasses.field(metadata={"static": True})
-    precision: lax.PrecisionLike = dataclasses.field(metadata={"static": True})
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         x = merge_batch(jnp.asarray(inputs, self.dtype), inputs.ndim - 1)
-        y = product.apply(x, self.weights, _NOTHING, Geometry(), self.precision)
+        y = product.apply(x, self.weights, _NOTHING, Geometry())
         return Epilogue(shift=self.bias)(split_batch(y, inputs, inputs.ndim - 1))
 
 

@@ -130,7 +130,7 @@ def _never_expanded(operands: Operands) -> Operands:
 
     def store(own: Operands, x: jax.Array, geometry: Geometry) -> Weights:
         stored = operands.store(own, x, geometry) if operands.store else None
-        return stored or Unexpanded().prepare(*own.typed(x.dtype), geometry)
+        return stored or Unexpanded(precision=own.precision).prepare(*own.typed(x.dtype), geometry)
 
     return dataclasses.replace(operands, store=store)
 

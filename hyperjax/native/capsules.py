@@ -5,6 +5,7 @@ The one never holds its feature map, and the other never holds its votes.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,12 +76,12 @@ def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays
         return [folding.kernel(kernel[None]), bias, by_pixel]
 
     weights, restore = jax.vjp(arranged, kernel, bias, dense)
-    given = [*matrices, folding.input(images, 1), *weights]
+    given: list[Any] = [folding.input(images, 1), *weights]
     if gradient is None:
-        (result,) = library.call("front", [(batch, weights[2].shape[-1])], given, **grids)
-        return [result[:, :outputs]]
-    shapes = [array.shape for array in weights]
-    return restore(library.call("front_gradients", shapes, [*given, padded(gradient)], **grids))
+        shapes: list[Shape] = [(batch, weights[2].shape[-1])]
+        return [library.call("dense_primary", shapes, given + matrices, **grids)[0][:, :outputs]]
+    shapes, given = [array.shape for array in weights], [*given, padded(gradient), *matrices]
+    return restore(library.call("dense_primary_gradients", shapes, given, **grids))
 
 
 @sharded_by_example

@@ -79,17 +79,17 @@ class Convolution:
         self, x: jax.Array, weights: Arrays, terms: Arrays = (), relu: bool = False
     ) -> jax.Array:
         """``terms`` are the epilogue's: a scale, a shift and perhaps a residual."""
-        operands = [self._fold("input", x), *self._filters(weights), *map(jnp.ravel, terms)]
+        operands = [self._fold("input", x), *self._filters(weights), *_flat_terms(terms)]
         return self._call("output", x, operands, transposed=False, relu=relu)[0]
 
     def input_gradient(self, gradient: jax.Array, weights: Arrays) -> jax.Array:
-        operands = [self._fold("output", gradient), *self._filters(weights)]
-        return self._call("input", gradient, operands, transposed=True)[0]
+        operands = [self._fold("output", gradient), *self._filters(weights), *_flat_terms(())]
+        return self._call("input", gradient, operands, transposed=True, relu=False)[0]
 
     def weight_gradients(self, x: jax.Array, gradient: jax.Array, weights: Arrays = ()) -> Arrays:
         """Only a rule's gradient needs the ``weights``."""
         operands = [self._fold("input", x), self._fold("output", gradient)]
-        return self._call("kernel", x, operands + (self._fold_weights(weights) if weights else []))
+        return self._call("kernel", x, [*operands, *self._kernel_and_rule(weights)])
 
     @property
     def _folding(self) -> Folding:
@@ -103,13 +103,14 @@ class Convolution:
             return self._folding.input(array, self.kernel_shape[0])
         return self._folding.kernel(array) if name == "kernel" else array
 
-    def _fold_weights(self, weights: Arrays) -> list[jax.Array]:
-        return [self._fold("kernel", weights[0]), *weights[1:]]
+    def _kernel_and_rule(self, weights: Arrays) -> list[ArrayLike]:
+        kernel = self._fold("kernel", weights[0]) if weights else library.absent(5)
+        return [kernel, library.absent(3) if self.algebra else weights[1]]
 
     def _filters(self, weights: Arrays) -> list[ArrayLike]:
         """Whether a tap is masked, which folding would hide, and then the folded weights."""
         is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
-        return [is_masked, *self._fold_weights(weights)]
+        return [is_masked, *self._kernel_and_rule(weights)]
 
     def _layouts(self, batch: int) -> list[Layout]:
         """The fastest and, unless it has one output a tile, those for outliers and for masks."""
@@ -130,15 +131,14 @@ class Convolution:
         if wanted == "input":
             layouts = [layout.transposed() for layout in layouts]
         matrices, grids = as_arguments(layouts)
-        found, *rule_gradient = library.call(
-            "kernel_gradient" if wanted == "kernel" else "convolve",
-            shapes,
-            [*matrices, *operands],
-            has_rule=not self.algebra,
-            **grids,
-            **options,
-        )
+        name = "kernel_gradient" if wanted == "kernel" else "convolve"
+        found, *rule_gradient = library.call(name, shapes, operands + matrices, **grids, **options)
         return [*jax.linear_transpose(fold, result)(found), *rule_gradient]
+
+
+def _flat_terms(terms: Arrays) -> list[ArrayLike]:
+    """An epilogue's scale, shift and residual as the kernels take them."""
+    return [*map(jnp.ravel, terms), *(3 - len(terms)) * [library.absent(1)]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,8 +247,8 @@ class Affine(Operation):
     def native(self, *operands: jax.Array) -> Arrays:
         x, *terms = operands
         pixels = x.reshape(-1, x.shape[-1])
-        given = [pixels, *map(jnp.ravel, terms)]
-        return [library.call("finish", [pixels.shape], given, relu=self.relu)[0].reshape(x.shape)]
+        given = [pixels, *_flat_terms(terms)]
+        return [library.call("epilogue", [pixels.shape], given, relu=self.relu)[0].reshape(x.shape)]
 
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return operands[:1]

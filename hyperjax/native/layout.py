@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
 
 def as_arguments(layouts: Sequence[Layout]) -> tuple[list[np.ndarray], dict[str, Any]]:
-    """A kernel's first operands, and its attributes."""
+    """A kernel's last operands, and its attributes."""
     matrices = [[*each.input.matrices, *each.output.matrices, *each.kernel] for each in layouts]
     grids = {
         "source": np.concatenate([each.input.grid for each in layouts]),

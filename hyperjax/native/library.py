@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from hyperjax.errors import UserError
@@ -22,7 +23,7 @@ _INSTRUCTION_SETS = (_BASELINE, "avx2", "avx512")
 _LIMITS = ("none", *_INSTRUCTION_SETS)
 
 # `hyperjax_interface` in bindings.cc. A checkout may still hold a library built from older sources.
-_INTERFACE = 1
+_INTERFACE = 2
 
 
 @functools.lru_cache(len(_INSTRUCTION_SETS))
@@ -77,11 +78,16 @@ def why_absent() -> str:
     return str(_open(_BASELINE))
 
 
-@functools.cache
-def _target(name: str) -> str:
-    target = f"hyperjax_{name}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(usable()[name].hyperjax_kernel), "cpu")
+@functools.lru_cache(64)
+def _target(name: str, kernel: str) -> str:
+    target, handler = f"hyperjax_{name}_{kernel}", getattr(usable()[name], f"hyperjax_{kernel}")
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), "cpu")
     return target
+
+
+def absent(rank: int) -> np.ndarray:
+    """Stands for an optional operand that is left out."""
+    return np.zeros(rank * (0,), np.float32)
 
 
 def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -97,10 +103,10 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 def call(
     kernel: str, shapes: Sequence[Sequence[int]], operands: Sequence[Any], **attributes: Any
 ) -> list[jax.Array]:
-    """Runs one of the kernels in ``bindings.cc``. Operands and results are float32."""
+    """Runs one of the handlers in ``bindings.cc``. Operands and results are float32."""
     name = in_use()
     if name is None:
         raise RuntimeError(f"This function was traced for the native backend, but {why_absent()}.")
     arrays = varying_alike([jnp.asarray(operand, jnp.float32) for operand in operands])
     results = [jnp.zeros_like(arrays[0], shape=shape) for shape in shapes]  # Only types.
-    return list(jax.ffi.ffi_call(_target(name), results)(*arrays, kernel=kernel, **attributes))
+    return list(jax.ffi.ffi_call(_target(name, kernel), results)(*arrays, **attributes))

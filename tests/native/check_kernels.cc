@@ -15,10 +15,14 @@
 
 #include "convolution.h"
 #include "few_rows.h"
-#include "front.h"
 #include "outliers.h"
+#include "primary.h"
 #include "routing.h"
 #include "scratch.h"
+
+#ifdef NDEBUG
+#error "These checks need the kernels' assertions."
+#endif
 
 namespace hyperjax {
 namespace {
@@ -209,37 +213,37 @@ void check_convolution() {
   const Floats y = random_floats(c.batch * c.output.image_size());
   const Derivatives expected = by_definition(c, x, w, y);
   const Convolution forward = c.convolution(), backward = c.convolution(true);
-  forward.check();
+  if (forward.mismatch()) throw std::runtime_error(forward.mismatch());
 
   const Index channels = forward.target.pixel_size();
   const Floats scale = random_floats(channels), shift = random_floats(channels);
-  const Finish finish{scale.data(), shift.data(), between(0, 1) ? y.data() : nullptr,
-                      between(0, 1) == 1};
-  Doubles finished = expected.y;
+  const Epilogue epilogue{scale.data(), shift.data(), between(0, 1) ? y.data() : nullptr,
+                          between(0, 1) == 1};
+  Doubles fused = expected.y;
   for (std::size_t i = 0; i < y.size(); ++i) {
-    finished[i] = finished[i] * scale[i % channels] + shift[i % channels];
-    if (finish.residual) finished[i] += y[i];
-    if (finish.relu) finished[i] = std::max(finished[i], 0.);
+    fused[i] = fused[i] * scale[i % channels] + shift[i % channels];
+    if (epilogue.residual) fused[i] += y[i];
+    if (epilogue.relu) fused[i] = std::max(fused[i], 0.);
   }
 
-  check("a finish of its own", finished, [&](const Threads& threads) {
+  check("an epilogue of its own", fused, [&](const Threads& threads) {
     const Floats plain(expected.y.begin(), expected.y.end());
     Floats found = unwritten(y.size());
-    finish.apply_to_all(threads, plain.data(), found.data(), y.size() / channels, channels);
+    epilogue.apply_to_all(threads, plain.data(), found.data(), y.size() / channels, channels);
     return found;
   });
 
   for (const bool shares_tiles : {false, true}) {
     const Schedule schedule{shares_tiles, between(1, 20)};
-    const auto convolving = [&](const Convolution& conv, const Floats& source, Finish finish) {
-      return [&, finish](const Threads& threads) {
+    const auto convolving = [&](const Convolution& conv, const Floats& source, Epilogue epilogue) {
+      return [&, epilogue](const Threads& threads) {
         Floats target = unwritten(&source == &x ? y.size() : x.size());
-        convolve(threads, conv, schedule, source.data(), w.data(), finish, target.data());
+        convolve(threads, conv, schedule, source.data(), w.data(), epilogue, target.data());
         return target;
       };
     };
     check("the output", expected.y, convolving(forward, x, {}));
-    check("the finished output", finished, convolving(forward, x, finish));
+    check("the output with an epilogue", fused, convolving(forward, x, epilogue));
     check("the input's gradient", expected.x, convolving(backward, y, {}));
     check("the kernel's gradient", expected.w, [&](const Threads& threads) {
       Floats found = unwritten(w.size());
@@ -378,7 +382,7 @@ void check_few_rows() {
   });
 }
 
-void check_front() {
+void check_primary() {
   const Case c = Case::random(true);
   const Index features = c.output.image_size(), channels = c.output.channels;
   const Index outputs = kLine * between(1, 4);
@@ -389,7 +393,7 @@ void check_front() {
   const Doubles map = by_definition(c, x, w, map_gradient).y;
   // Rounding must not decide a ReLU.
   for (std::size_t i = 0; i < map.size(); ++i) {
-    if (std::abs(map[i] + bias[i % channels]) < 1e-5) return check_front();
+    if (std::abs(map[i] + bias[i % channels]) < 1e-5) return check_primary();
   }
 
   Doubles result(gradient.size()), dense_gradient(dense.size()), bias_gradient(channels);
@@ -404,19 +408,19 @@ void check_front() {
     bias_gradient[i % channels] += map_gradient[i];
   }
 
-  const Front front{c.convolution(), outputs, x.data(), w.data(), bias.data(), dense.data()};
-  check("the front", result, [&](const Threads& threads) {
+  const Primary stage{c.convolution(), outputs, x.data(), w.data(), bias.data(), dense.data()};
+  check("the primary capsules", result, [&](const Threads& threads) {
     Floats found = unwritten(result.size());
-    apply_front(threads, front, found.data());
+    dense_primary(threads, stage, found.data());
     return found;
   });
   const Doubles expected[] = {by_definition(c, x, w, map_gradient).w, bias_gradient,
                               dense_gradient};
   for (int i = 0; i < 3; ++i) {
-    check("a gradient of the front", expected[i], [&](const Threads& threads) {
+    check("a gradient of the primary capsules", expected[i], [&](const Threads& threads) {
       Floats found[] = {unwritten(w.size()), unwritten(channels), unwritten(dense.size())};
-      front_gradients(threads, front, gradient.data(),
-                      {found[0].data(), found[1].data(), found[2].data()});
+      dense_primary_gradients(threads, stage, gradient.data(),
+                              {found[0].data(), found[1].data(), found[2].data()});
       return found[i];
     });
   }
@@ -497,7 +501,7 @@ int main(int count, char** arguments) {
       hyperjax::check_convolution();
       hyperjax::check_rule();
       hyperjax::check_few_rows();
-      hyperjax::check_front();
+      hyperjax::check_primary();
       hyperjax::check_routing();
       hyperjax::check_passes();
       hyperjax::check_calls_at_once();

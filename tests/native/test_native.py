@@ -1,4 +1,4 @@
-"""The native path: its values, its place in JAX's transformations, and its guards."""
+"""The native backend: its values, its place in JAX's transformations, and its guards."""
 
 import configparser
 import ctypes.util
@@ -32,7 +32,7 @@ needs_kernels = pytest.mark.skipif(not library.usable(), reason="the kernels wer
 KINDS = {
     "quaternion": (hj.QuaternionConv(64, (3, 3), method="native"), (2, 5, 4, 64)),
     "vectormap": (hj.VectormapConv(6, (3, 3), strides=2, method="native"), (2, 5, 4, 9)),
-    "front": (hj.capsules.DensePrimaryCapsules(3, features=5, method="native"), (2, 11, 10, 2)),
+    "primary": (hj.capsules.DensePrimaryCapsules(3, features=5, method="native"), (2, 11, 10, 2)),
     "routing": (hj.capsules.RoutedCapsules(3, 2, shared_types=2, method="native"), (2, 6, 5)),
 }
 
@@ -69,7 +69,7 @@ def test_each_instruction_set_equals_float64(name, monkeypatch, optimised):
         def run(params, x, layer=layer):
             return value_and_gradients(lambda p: layer.apply({"params": p}, x), params)
 
-        assert f"@hyperjax_{name}(" in program(run, params, x)
+        assert f"@hyperjax_{name}_" in program(run, params, x)
         with jax.enable_x64():
             plain = layer.clone(method="block", dtype=jnp.float64)
             exact = jax.device_get(jax.jit(run, static_argnums=2)(params, x, plain))
@@ -238,8 +238,8 @@ def test_auto_leaves_a_large_matrix_with_few_rows_to_xla():
 
 def convolve_directly(x, kernel, result, tiles=1, step=1):
     one, grid = np.ones((1, 1)), np.array([tiles, 0, step] * 2)
-    options = {"source": grid, "target": grid, "transposed": False, "has_rule": False}
-    given = [*9 * [one], np.ones(x), False, np.ones(kernel)]
+    options = {"source": grid, "target": grid, "transposed": False, "relu": False}
+    given = [np.ones(x), False, np.ones(kernel), *map(library.absent, (3, 1, 1, 1)), *9 * [one]]
     return np.asarray(library.call("convolve", [result], given, **options)[0])
 
 
@@ -247,11 +247,12 @@ def convolve_directly(x, kernel, result, tiles=1, step=1):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"x": (1, 1, 3)}, "argument 9 has the wrong shape"),
+        ({"x": (1, 1, 3)}, "expected 4 but got 3"),
         ({"x": (2, 1, 1, 3)}, "differ in their batch"),
         ({"kernel": (1, 1, 1, 4, 2)}, "does not have the channels"),
         ({"kernel": (1, 3, 1, 3, 2)}, "components and taps"),
         ({"step": 0}, "differ in their tiles"),
+        ({"kernel": (1, 1, 1, 0, 2)}, "the kernel has the wrong shape"),
     ],
 )
 def test_the_kernels_check_their_shapes(shapes, message):
@@ -259,6 +260,44 @@ def test_the_kernels_check_their_shapes(shapes, message):
     assert convolve_directly(**sound).tolist() == [[[[3, 3]]]]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         convolve_directly(**sound | shapes)
+
+
+ONE = [(1, 1)] * 9
+GRIDS = dict.fromkeys(["source", "target"], np.array([1, 0, 1] * 2))
+IMAGE, KERNEL = (2, 1, 1, 3), (1, 1, 1, 3, 3)
+PRIMARY, ROUTING = [IMAGE, KERNEL, (3,), (1, 1, 3, 16)], [(2, 3, 4), (3, 5, 4, 6), (2, 5, 6)]
+# The shapes of a sound call's operands and results, and its attributes.
+HANDLERS = {
+    "convolve": (
+        [IMAGE, (), KERNEL, (1, 1, 1), (3,), (3,), (6,), *ONE],
+        [IMAGE],
+        GRIDS | {"transposed": False, "relu": False},
+    ),
+    "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS),
+    "epilogue": ([(2, 3), (3,), (3,), (6,)], [(2, 3)], {"relu": False}),
+    "few_rows": ([(3, 2), (3, 2), (5, 4), (1, 3, 2, 32)], [(5, 6)], {}),
+    "dense_primary": ([*PRIMARY, *ONE], [(2, 16)], GRIDS),
+    "dense_primary_gradients": ([*PRIMARY, (2, 16), *ONE], PRIMARY[1:], GRIDS),
+    "sum_votes": (ROUTING, ROUTING[2:], {}),
+    "sum_votes_gradients": ([*ROUTING, (2, 5, 6)], ROUTING, {}),
+}
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", HANDLERS)
+def test_every_handler_refuses_an_array_that_does_not_fit_the_others(name):
+    given, results, attributes = HANDLERS[name]
+
+    def call(shapes):
+        arrays = [np.ones(shape) for shape in shapes[: len(given)]]
+        return jax.device_get(library.call(name, shapes[len(given) :], arrays, **attributes))
+
+    sound = [*given, *results]
+    assert all(np.isfinite(result).all() for result in call(sound))
+    for index, shape in enumerate(sound):
+        if shape not in ((), (1, 1)):
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="hyperjax kernel"):
+                call([*sound[:index], (shape[0] + 1, *shape[1:]), *sound[index + 1 :]])
 
 
 @needs_kernels

@@ -1,4 +1,11 @@
-// The kernels as XLA calls. Every shape is checked here, and every exception becomes an error.
+// The kernels as typed handlers of XLA's foreign function interface (FFI).
+//
+// XLA checks each array's type and rank against the binding. A handler checks all the sizes, which
+// the kernels only assert. So a wrong call gives an error, as does a failed allocation, and no
+// exception leaves this file. An optional array is left out by passing an empty one.
+//
+// XLA owns the arrays and the pool. They are valid until the handler returns, by when every task
+// has ended, and no result shares memory with an argument.
 #include <cstdint>
 #include <initializer_list>
 #include <new>
@@ -8,325 +15,345 @@
 
 #include "convolution.h"
 #include "few_rows.h"
-#include "front.h"
 #include "outliers.h"
+#include "primary.h"
 #include "routing.h"
 #include "xla/ffi/api/ffi.h"
-
-#define HYPERJAX_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace hyperjax {
 namespace {
 
 namespace ffi = xla::ffi;
-using Array = ffi::Buffer<ffi::F32>;
+template <std::size_t Rank>
+using Array = ffi::Buffer<ffi::F32, Rank>;
+template <std::size_t Rank>
+using Result = ffi::Result<Array<Rank>>;
 using Integers = ffi::Span<const std::int64_t>;
+using Shape = std::initializer_list<Index>;
 
 constexpr Index kAny = -1;
 
-void require(bool holds, const std::string& message) {
+void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-// One call's arrays and attributes.
-struct Call {
-  Threads threads;
-  ffi::RemainingArgs arguments;
-  ffi::RemainingRets results;
-  ffi::Dictionary attributes;
+template <std::size_t Rank>
+Index size(const Array<Rank>& array, std::size_t axis) {
+  return array.dimensions()[axis];
+}
 
-  Array argument(std::size_t index, std::initializer_list<Index> shape) const {
-    return checked(value(arguments.get<Array>(index)), shape, "argument", index);
+// The data of an array that is not empty, and whose first axes have these sizes.
+template <std::size_t Rank>
+float* checked(const char* name, const Array<Rank>& array, Shape shape = {}) {
+  bool fits = array.element_count() > 0;
+  std::size_t axis = 0;
+  for (const Index wanted : shape) fits &= size(array, axis++) == wanted || wanted == kAny;
+  if (!fits) throw std::invalid_argument(name + std::string(" has the wrong shape"));
+  return array.typed_data();
+}
+
+template <std::size_t Rank>
+float* checked(const char* name, Result<Rank> result, Shape shape = {}) {
+  // XLA maps fresh memory for every run of a program, and each page of that would fault.
+  ask_for_huge_pages(result->typed_data(), result->size_bytes());
+  return checked(name, *result, shape);
+}
+
+Transform read_transform(const Array<2>& matrix) {
+  return {checked("a transform", matrix), size(matrix, 0), size(matrix, 1)};
+}
+
+// (scale, shift, residual), for the last axis of `target`.
+template <std::size_t Rank>
+Epilogue read_epilogue(Array<1> scale, Array<1> shift, Array<1> residual, bool relu,
+                       const Array<Rank>& target) {
+  const Index channels = size(target, Rank - 1), count = target.element_count();
+  return {checked("the scale", scale, {channels}), checked("the shift", shift, {channels}),
+          residual.element_count() ? checked("the residual", residual, {count}) : nullptr, relu};
+}
+
+// The ways to cut one convolution into tiles, as layout.py describes them. After the fastest may
+// come one for images with outliers, and one for a masked kernel.
+class Layouts {
+ public:
+  // `source` and `target` are the shapes of the images. With a `rule`, the kernel holds the
+  // components that it expands.
+  struct Problem {
+    Integers source, target;
+    Array<5> kernel;
+    const float* rule = nullptr;
+    bool transposed = false;
+  };
+
+  Layouts(ffi::RemainingArgs matrices, Integers source_grids, Integers target_grids)
+      : matrices_(matrices), grids_{source_grids, target_grids} {
+    require(count() == 1 || count() == 3, "there must be one layout or three");
+    require(matrices.size() == count() * kMatrices && source_grids.size() == count() * kGrid &&
+                target_grids.size() == count() * kGrid,
+            "a layout needs nine matrices and two grids");
   }
-  Array result(std::size_t index, std::initializer_list<Index> shape) const {
-    const Array array = checked(*value(results.get<Array>(index)), shape, "result", index);
-    // XLA maps fresh memory for every run of a program, and each page of that would fault.
-    ask_for_huge_pages(array.typed_data(), array.size_bytes());
-    return array;
-  }
-  template <class T>
-  T attribute(const char* name) const {
-    return value(attributes.get<T>(name));
-  }
-  Integers integers(const char* name, std::size_t count) const {
-    const auto values = attribute<Integers>(name);
-    require(values.size() == count, std::string(name) + " has the wrong length");
-    return values;
+
+  Convolution fastest(const Problem& problem) const { return read(kFast, problem); }
+
+  std::vector<Pass> passes(const Threads& threads, const Problem& problem, const float* source,
+                           bool is_masked, bool for_kernel_gradient) const {
+    if (count() == 1) return {whole_batch(read(kFast, problem), for_kernel_gradient)};
+    if (is_masked) return {whole_batch(read(kDirect, problem), for_kernel_gradient)};
+    const Convolution fast = read(kFast, problem), local = read(kLocal, problem);
+    if (fast.source.down.step == local.source.down.step &&
+        fast.source.across.step == local.source.across.step) {
+      return {whole_batch(local, for_kernel_gradient)};
+    }
+    require(can_share_batch(fast, local), "the layouts cannot share a batch");
+    return divide_images(threads, fast, local, source, for_kernel_gradient);
   }
 
  private:
-  template <class T>
-  static T value(ffi::ErrorOr<T> found) {
-    if (!found.has_value()) throw std::invalid_argument(found.error().message());
-    return *found;
+  static constexpr std::size_t kFast = 0, kLocal = 1, kDirect = 2;
+  // Each of the three sides has a matrix down, one across, and the algebra's.
+  static constexpr std::size_t kSource = 0, kTarget = 1, kFilters = 2, kMatrices = 9;
+  // A grid holds the tiles, their start and their step: down, and then across.
+  static constexpr std::size_t kGrid = 6;
+
+  std::size_t count() const { return matrices_.size() / kMatrices; }
+
+  Transform transform(std::size_t layout, std::size_t side, std::size_t which) const {
+    const auto matrix = matrices_.get<Array<2>>(layout * kMatrices + 3 * side + which);
+    require(matrix.has_value(), "a transform must be a matrix of float32");
+    return read_transform(*matrix);
   }
-  static Array checked(Array array, std::initializer_list<Index> shape, const char* kind,
-                       std::size_t index) {
-    const auto sizes = array.dimensions();
-    bool fits = sizes.size() == shape.size();
-    for (std::size_t axis = 0; fits && axis < shape.size(); ++axis) {
-      const Index wanted = shape.begin()[axis];
-      fits = sizes[axis] > 0 && (wanted == kAny || wanted == sizes[axis]);
-    }
-    if (!fits) {
-      throw std::invalid_argument(kind + (" " + std::to_string(index)) + " has the wrong shape");
-    }
-    return array;
+
+  Tiles tiles(std::size_t layout, std::size_t side, Integers shape) const {
+    const std::int64_t* grid = grids_[side].begin() + layout * kGrid;
+    Transform algebra = transform(layout, side, 2);
+    require(shape[3] % algebra.inputs() == 0, "the channels do not divide into components");
+    const Index channels = shape[3] / algebra.inputs();
+    return {shape[0],
+            {transform(layout, side, 0), shape[1], grid[0], grid[1], grid[2]},
+            {transform(layout, side, 1), shape[2], grid[3], grid[4], grid[5]},
+            std::move(algebra),
+            channels};
   }
+
+  Convolution read(std::size_t layout, const Problem& problem) const {
+    const auto& [source, target, kernel, rule, transposed] = problem;
+    const Index n = rule ? size(kernel, 0) : 1, rows = size(kernel, 3), columns = size(kernel, 4);
+    Filters filters{transform(layout, kFilters, 0),    transform(layout, kFilters, 1),
+                    transform(layout, kFilters, 2),    n * (transposed ? columns : rows),
+                    n * (transposed ? rows : columns), transposed};
+    require(size(kernel, 0) == n * filters.algebra.inputs() &&
+                size(kernel, 1) == filters.down.inputs() &&
+                size(kernel, 2) == filters.across.inputs(),
+            "the kernel does not have the components and taps of its matrices");
+    if (rule) filters.rule = Rule(rule, n, filters.taps(), rows, columns);
+    Convolution conv{tiles(layout, kSource, source), tiles(layout, kTarget, target),
+                     std::move(filters)};
+    if (const char* mismatch = conv.mismatch()) throw std::invalid_argument(mismatch);
+    return conv;
+  }
+
+  ffi::RemainingArgs matrices_;
+  Integers grids_[2];
 };
 
-Index size(const Array& array, std::size_t axis) { return array.dimensions()[axis]; }
-
-// A convolution's first arguments are nine matrices for each of its layouts: down, across and the
-// algebra's, for the source, the target and the filters.
-constexpr std::size_t kSource = 0, kTarget = 3, kFilters = 6, kMatrices = 9;
-// The attributes "source" and "target" hold, for each layout, the tiles, their start and their
-// step: down, and then across.
-constexpr std::size_t kGrid = 6;
-// After the fastest layout may come one for images with outliers, and one for a masked kernel.
-constexpr std::size_t kFast = 0, kLocal = 1, kDirect = 2;
-constexpr std::initializer_list<Index> kImages = {kAny, kAny, kAny, kAny};
-constexpr std::initializer_list<Index> kKernel = {kAny, kAny, kAny, kAny, kAny};
-
-Transform read_transform(const Call& call, std::size_t index) {
-  const Array matrix = call.argument(index, {kAny, kAny});
-  return {matrix.typed_data(), size(matrix, 0), size(matrix, 1)};
+const float* read_rule(const Array<3>& rule, const Array<5>& kernel) {
+  const Index n = size(kernel, 0);
+  return rule.element_count() ? checked("the rule", rule, {n, n, n}) : nullptr;
 }
 
-std::size_t count_layouts(const Call& call) {
-  const std::size_t count = call.attribute<Integers>("source").size() / kGrid;
-  require(count == 1 || count == 3, "there must be one layout or three");
-  return count;
-}
-
-std::size_t first_operand(const Call& call) { return count_layouts(call) * kMatrices; }
-
-Tiles read_tiles(const Call& call, std::size_t layout, std::size_t side, Integers shape) {
-  const Integers grids =
-      call.integers(side == kSource ? "source" : "target", count_layouts(call) * kGrid);
-  const std::int64_t* grid = grids.begin() + layout * kGrid;
-  const std::size_t first = layout * kMatrices + side;
-  Transform algebra = read_transform(call, first + 2);
-  require(shape[3] % algebra.inputs() == 0, "the channels do not divide into components");
-  const Index channels = shape[3] / algebra.inputs();
-  return {shape[0],
-          {read_transform(call, first), shape[1], grid[0], grid[1], grid[2]},
-          {read_transform(call, first + 1), shape[2], grid[3], grid[4], grid[5]},
-          std::move(algebra),
-          channels};
-}
-
-// With `rule`, the index of that argument, the kernel holds the components that the rule expands.
-Convolution read_convolution(const Call& call, std::size_t layout, Integers source, Integers target,
-                             const Array& kernel, bool transposed = false,
-                             std::optional<std::size_t> rule = {}) {
-  const Index n = rule ? size(kernel, 0) : 1, rows = size(kernel, 3), columns = size(kernel, 4);
-  const std::size_t first = layout * kMatrices + kFilters;
-  Filters filters{read_transform(call, first),       read_transform(call, first + 1),
-                  read_transform(call, first + 2),   n * (transposed ? columns : rows),
-                  n * (transposed ? rows : columns), transposed};
-  require(size(kernel, 0) == n * filters.algebra.inputs() &&
-              size(kernel, 1) == filters.down.inputs() &&
-              size(kernel, 2) == filters.across.inputs(),
-          "the kernel does not have the components and taps of its matrices");
-  if (rule) {
-    const float* values = call.argument(*rule, {n, n, n}).typed_data();
-    filters.rule = Rule(values, n, filters.taps(), rows, columns);
-  }
-  Convolution conv{read_tiles(call, layout, kSource, source),
-                   read_tiles(call, layout, kTarget, target), std::move(filters)};
-  conv.check();
-  return conv;
-}
-
-std::vector<Pass> read_passes(const Call& call, const Array& source, const Array& target,
-                              const Array& kernel, bool transposed, std::optional<std::size_t> rule,
-                              bool is_masked, bool for_kernel_gradient) {
-  const auto read = [&](std::size_t layout) {
-    return read_convolution(call, layout, source.dimensions(), target.dimensions(), kernel,
-                            transposed, rule);
-  };
-  if (count_layouts(call) == 1) return {whole_batch(read(kFast), for_kernel_gradient)};
-  if (is_masked) return {whole_batch(read(kDirect), for_kernel_gradient)};
-  const Convolution fast = read(kFast), local = read(kLocal);
-  if (fast.source.down.step == local.source.down.step &&
-      fast.source.across.step == local.source.across.step) {
-    return {whole_batch(local, for_kernel_gradient)};
-  }
-  return divide_images(call.threads, fast, local, source.typed_data(), for_kernel_gradient);
-}
-
-// (scale, shift[, residual]) from argument `first` on, for the last axis of `target`.
-Finish read_finish(const Call& call, std::size_t first, const Array& target) {
-  const Index channels = target.dimensions().back(), count = target.element_count();
-  const bool has_residual = first + 2 < call.arguments.size();
-  return {call.argument(first, {channels}).typed_data(),
-          call.argument(first + 1, {channels}).typed_data(),
-          has_residual ? call.argument(first + 2, {count}).typed_data() : nullptr,
-          call.attribute<bool>("relu")};
-}
-
-// (pixels, scale, shift[, residual]) → pixels
-void run_finish(const Call& call) {
-  const Array source = call.argument(0, {kAny, kAny});
-  const Array target = call.result(0, {size(source, 0), size(source, 1)});
-  read_finish(call, 1, target)
-      .apply_to_all(call.threads, source.typed_data(), target.typed_data(), size(source, 0),
-                    size(source, 1));
-}
-
-// (source, whether a tap is masked, kernel[, rule][, scale, shift[, residual]]) → target
-void run_convolve(const Call& call) {
-  std::size_t next = first_operand(call);
-  const Array source = call.argument(next++, kImages), target = call.result(0, kImages);
-  const bool is_masked = *call.argument(next++, {}).typed_data() != 0;
-  const Array kernel = call.argument(next++, kKernel);
-  const auto rule = call.attribute<bool>("has_rule") ? std::optional(next++) : std::nullopt;
-  const bool transposed = call.attribute<bool>("transposed");
-  const auto passes = read_passes(call, source, target, kernel, transposed, rule, is_masked, false);
-  const Finish finish = next < call.arguments.size() ? read_finish(call, next, target) : Finish();
-  for (const Pass& pass : passes) {
-    convolve(call.threads, pass.convolution, pass.schedule, source.typed_data(),
-             kernel.typed_data(), finish, target.typed_data());
+void run_convolve(const Threads& threads, Array<4> source, Array<0> is_masked, Array<5> kernel,
+                  Array<3> rule, Array<1> scale, Array<1> shift, Array<1> residual,
+                  Result<4> target, bool transposed, bool relu, ffi::RemainingArgs matrices,
+                  Integers source_grids, Integers target_grids) {
+  const float *from = checked("the source", source), *weights = checked("the kernel", kernel);
+  float* to = checked("the target", target);
+  const Epilogue epilogue =
+      scale.element_count() ? read_epilogue(scale, shift, residual, relu, *target) : Epilogue();
+  const Layouts::Problem problem{source.dimensions(), target->dimensions(), kernel,
+                                 read_rule(rule, kernel), transposed};
+  const Layouts layouts(matrices, source_grids, target_grids);
+  for (const Pass& pass : layouts.passes(threads, problem, from, *is_masked.typed_data(), false)) {
+    require(!epilogue.scale || pass.convolution.target.is_partition(),
+            "overlapping tiles can have no epilogue");
+    convolve(threads, pass.convolution, pass.schedule, from, weights, epilogue, to);
   }
 }
 
-// (source, target's gradient[, kernel, rule]) → (kernel's gradient[, rule's gradient])
-void run_kernel_gradient(const Call& call) {
-  const std::size_t first = first_operand(call);
-  const Array source = call.argument(first, kImages), kernel = call.result(0, kKernel);
-  const Array target = call.argument(first + 1, kImages);
-  const auto rule = call.attribute<bool>("has_rule") ? std::optional(first + 3) : std::nullopt;
-  const auto passes = read_passes(call, source, target, kernel, false, rule, false, true);
-  KernelGradient gradient{kernel.typed_data()};
-  if (rule) {
-    const auto shape = kernel.dimensions();
-    gradient.rule = call.result(1, {shape[0], shape[0], shape[0]}).typed_data();
-    gradient.at_kernel =
-        call.argument(first + 2, {shape[0], shape[1], shape[2], shape[3], shape[4]}).typed_data();
+// Only a rule's gradient needs the `kernel`.
+void run_kernel_gradient(const Threads& threads, Array<4> source, Array<4> of_target,
+                         Array<5> kernel, Array<3> rule, Result<5> of_kernel,
+                         std::optional<Result<3>> of_rule, ffi::RemainingArgs matrices,
+                         Integers source_grids, Integers target_grids) {
+  const float *from = checked("the source", source), *to = checked("the gradient", of_target);
+  KernelGradient gradient{checked("the kernel's gradient", of_kernel)};
+  const Layouts::Problem problem{source.dimensions(), of_target.dimensions(), *of_kernel,
+                                 read_rule(rule, *of_kernel)};
+  require(of_rule.has_value() == (problem.rule != nullptr), "a rule must have its gradient");
+  if (problem.rule) {
+    const Integers s = of_kernel->dimensions();
+    gradient.rule = checked("the rule's gradient", *of_rule, {s[0], s[0], s[0]});
+    gradient.at_kernel = checked("the kernel", kernel, {s[0], s[1], s[2], s[3], s[4]});
   }
-  kernel_gradient(call.threads, passes, source.typed_data(), target.typed_data(), gradient);
+  const Layouts layouts(matrices, source_grids, target_grids);
+  kernel_gradient(threads, layouts.passes(threads, problem, from, false, true), from, to, gradient);
 }
 
-// (the source's algebra, the target's, source, matrices) → target
-void run_few_rows(const Call& call) {
-  const Transform from = read_transform(call, 0), to = read_transform(call, 1);
-  const Array source = call.argument(2, {kAny, kAny});
-  const Array target = call.result(0, {size(source, 0), kAny});
+void run_epilogue(const Threads& threads, Array<2> source, Array<1> scale, Array<1> shift,
+                  Array<1> residual, Result<2> target, bool relu) {
+  const Index pixels = size(source, 0), channels = size(source, 1);
+  const float* from = checked("the source", source);
+  float* to = checked("the target", target, {pixels, channels});
+  read_epilogue(scale, shift, residual, relu, source)
+      .apply_to_all(threads, from, to, pixels, channels);
+}
+
+void run_few_rows(const Threads& threads, Array<2> source_algebra, Array<2> target_algebra,
+                  Array<2> source, Array<4> panels, Result<2> target) {
+  const Transform from = read_transform(source_algebra), to = read_transform(target_algebra);
   require(from.outputs() == to.outputs(), "the input and the output differ in their products");
-  require(size(source, 1) % from.inputs() == 0 && size(target, 1) % to.inputs() == 0,
+  require(size(source, 1) % from.inputs() == 0 && size(*target, 1) % to.inputs() == 0,
           "the channels do not divide into components");
   const FewRows layer{from, to, size(source, 0), size(source, 1) / from.inputs(),
-                      size(target, 1) / to.inputs()};
-  const Array matrices =
-      call.argument(3, {divide_up(layer.outputs, kPanel), from.outputs(), layer.inputs, kPanel});
-  multiply_few_rows(call.threads, layer, source.typed_data(), matrices.typed_data(),
-                    target.typed_data());
+                      size(*target, 1) / to.inputs()};
+  const Index count = divide_up(layer.outputs, kPanel);
+  multiply_few_rows(threads, layer, checked("the source", source),
+                    checked("the matrix", panels, {count, from.outputs(), layer.inputs, kPanel}),
+                    checked("the target", target, {layer.rows}));
 }
 
-// (images, kernel, bias, dense)
-Front read_front(const Call& call) {
-  const Array images = call.argument(kMatrices, kImages);
-  const Array kernel = call.argument(kMatrices + 1, kKernel);
-  const Array bias = call.argument(kMatrices + 2, {size(kernel, 4)});
-  const Array dense = call.argument(kMatrices + 3, {kAny, kAny, size(kernel, 4), kAny});
-  const std::int64_t map[] = {size(images, 0), size(dense, 0), size(dense, 1), size(dense, 2)};
-  Convolution conv = read_convolution(call, kFast, images.dimensions(), Integers(map, 4), kernel);
-  require(conv.source.algebra.forward.is_one() && conv.target.algebra.forward.is_one(),
-          "the front takes real numbers");
-  require(conv.target.is_partition(), "the front's tiles must not overlap");
-  require(size(dense, 3) % kLine == 0, "the front's outputs must fill whole cache lines");
-  return {std::move(conv),     size(dense, 3),    images.typed_data(),
-          kernel.typed_data(), bias.typed_data(), dense.typed_data()};
+Primary read_primary(Array<4> images, Array<5> kernel, Array<1> bias, Array<4> dense,
+                     const Layouts& layouts) {
+  const Index features = size(kernel, 4);
+  const float *pixels = checked("the source", images), *taps = checked("the kernel", kernel);
+  const float* matrix = checked("the matrix", dense, {kAny, kAny, features});
+  const std::int64_t map[] = {size(images, 0), size(dense, 0), size(dense, 1), features};
+  Primary stage{layouts.fastest({images.dimensions(), Integers(map, 4), kernel}),
+                size(dense, 3),
+                pixels,
+                taps,
+                checked("the bias", bias, {features}),
+                matrix};
+  if (const char* mismatch = stage.mismatch()) throw std::invalid_argument(mismatch);
+  return stage;
 }
 
-void run_front(const Call& call) {
-  const Front front = read_front(call);
-  const Array result = call.result(0, {front.convolution.target.batch, front.outputs});
-  apply_front(call.threads, front, result.typed_data());
+void run_dense_primary(const Threads& threads, Array<4> images, Array<5> kernel, Array<1> bias,
+                       Array<4> dense, Result<2> result, ffi::RemainingArgs matrices,
+                       Integers source_grids, Integers target_grids) {
+  const Primary stage =
+      read_primary(images, kernel, bias, dense, {matrices, source_grids, target_grids});
+  dense_primary(threads, stage, checked("the result", result, {size(images, 0), stage.outputs}));
 }
 
-// (the front's operands, its result's gradient) → the gradients of the kernel, bias and dense
-void run_front_gradients(const Call& call) {
-  const Front front = read_front(call);
-  const Tiles& map = front.convolution.target;
-  const Filters& filters = front.convolution.filters;
-  const Array gradient = call.argument(kMatrices + 4, {map.batch, front.outputs});
-  const Array kernel = call.result(0, {filters.algebra.inputs(), filters.down.inputs(),
-                                       filters.across.inputs(), filters.inputs, filters.outputs});
-  const Array bias = call.result(1, {map.channels});
-  const Array dense = call.result(2, {map.down.size, map.across.size, map.channels, front.outputs});
-  front_gradients(call.threads, front, gradient.typed_data(),
-                  {kernel.typed_data(), bias.typed_data(), dense.typed_data()});
+void run_dense_primary_gradients(const Threads& threads, Array<4> images, Array<5> kernel,
+                                 Array<1> bias, Array<4> dense, Array<2> of_result,
+                                 Result<5> of_kernel, Result<1> of_bias, Result<4> of_dense,
+                                 ffi::RemainingArgs matrices, Integers source_grids,
+                                 Integers target_grids) {
+  const Primary stage =
+      read_primary(images, kernel, bias, dense, {matrices, source_grids, target_grids});
+  const Integers k = kernel.dimensions(), d = dense.dimensions();
+  dense_primary_gradients(
+      threads, stage, checked("the gradient", of_result, {size(images, 0), stage.outputs}),
+      {checked("the kernel's gradient", of_kernel, {k[0], k[1], k[2], k[3], k[4]}),
+       checked("the bias's gradient", of_bias, {k[4]}),
+       checked("the matrix's gradient", of_dense, {d[0], d[1], d[2], d[3]})});
 }
 
-// (capsules, transforms, agreed)
-Routing read_routing(const Call& call) {
-  const Array capsules = call.argument(0, {kAny, kAny, kAny});
+Routing read_routing(Array<3> capsules, Array<4> transforms, Array<3> agreed) {
   const Index batch = size(capsules, 0), inputs = size(capsules, 1), input_dim = size(capsules, 2);
-  const Array transforms = call.argument(1, {inputs, kAny, input_dim, kAny});
   const Index outputs = size(transforms, 1), dim = size(transforms, 3);
-  const Array agreed = call.argument(2, {batch, outputs, dim});
   return {batch,
           inputs,
           outputs,
           input_dim,
           dim,
-          capsules.typed_data(),
-          transforms.typed_data(),
-          agreed.typed_data()};
+          checked("the source", capsules),
+          checked("the transform", transforms, {inputs, outputs, input_dim, dim}),
+          checked("the agreement", agreed, {batch, outputs, dim})};
 }
 
-void run_sum_votes(const Call& call) {
-  const Routing r = read_routing(call);
-  sum_votes(call.threads, r, call.result(0, {r.batch, r.outputs, r.dim}).typed_data());
+void run_sum_votes(const Threads& threads, Array<3> capsules, Array<4> transforms, Array<3> agreed,
+                   Result<3> sums) {
+  const Routing r = read_routing(capsules, transforms, agreed);
+  sum_votes(threads, r, checked("the result", sums, {r.batch, r.outputs, r.dim}));
 }
 
-// (the routing's operands, its result's gradient) → the operands' gradients
-void run_sum_votes_gradients(const Call& call) {
-  const Routing r = read_routing(call);
-  sum_votes_gradients(call.threads, r, call.argument(3, {r.batch, r.outputs, r.dim}).typed_data(),
-                      {call.result(0, {r.batch, r.inputs, r.input_dim}).typed_data(),
-                       call.result(1, {r.inputs, r.outputs, r.input_dim, r.dim}).typed_data(),
-                       call.result(2, {r.batch, r.outputs, r.dim}).typed_data()});
+void run_sum_votes_gradients(const Threads& threads, Array<3> capsules, Array<4> transforms,
+                             Array<3> agreed, Array<3> of_sums, Result<3> of_capsules,
+                             Result<4> of_transforms, Result<3> of_agreed) {
+  const Routing r = read_routing(capsules, transforms, agreed);
+  sum_votes_gradients(
+      threads, r, checked("the gradient", of_sums, {r.batch, r.outputs, r.dim}),
+      {checked("the source's gradient", of_capsules, {r.batch, r.inputs, r.input_dim}),
+       checked("the transform's gradient", of_transforms,
+               {r.inputs, r.outputs, r.input_dim, r.dim}),
+       checked("the agreement's gradient", of_agreed, {r.batch, r.outputs, r.dim})});
 }
 
-void run(const Call& call) {
-  const auto name = call.attribute<std::string_view>("kernel");
-  if (name == "convolve") return run_convolve(call);
-  if (name == "kernel_gradient") return run_kernel_gradient(call);
-  if (name == "few_rows") return run_few_rows(call);
-  if (name == "finish") return run_finish(call);
-  if (name == "front") return run_front(call);
-  if (name == "front_gradients") return run_front_gradients(call);
-  if (name == "sum_votes") return run_sum_votes(call);
-  if (name == "sum_votes_gradients") return run_sum_votes_gradients(call);
-  throw std::invalid_argument("there is no kernel " + std::string(name));
-}
-
-ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                  ffi::Dictionary attributes) {
+// Gives `Run` the pool as `Threads`, and turns its exceptions into errors.
+template <auto Run>
+constexpr auto kHandler = [](ffi::ThreadPool pool, auto... arguments) -> ffi::Error {
   try {
     const auto schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    run({{pool.num_threads(), schedule}, arguments, results, attributes});
+    Run({pool.num_threads(), schedule}, arguments...);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "Out of memory in a hyperjax kernel."};
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("In a hyperjax kernel, ") + error.what() + ".");
   }
+};
+
+// A binding that starts with the pool, and then has arguments of these ranks.
+template <std::size_t Rank, std::size_t... Rest, class Binding>
+auto with_arguments(Binding&& binding) {
+  if constexpr (sizeof...(Rest) == 0) {
+    return std::move(binding).template Arg<Array<Rank>>();
+  } else {
+    return with_arguments<Rest...>(std::move(binding).template Arg<Array<Rank>>());
+  }
+}
+template <std::size_t... Ranks>
+auto arguments() {
+  return with_arguments<Ranks...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
+}
+
+// Ends a binding with what `Layouts` is made of.
+template <class Binding>
+auto with_layouts(Binding&& binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .template Attr<Integers>("source")
+      .template Attr<Integers>("target");
 }
 
 }  // namespace
-}  // namespace hyperjax
 
-HYPERJAX_EXPORT XLA_FFI_Error* hyperjax_kernel(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    hyperjax_kernel, hyperjax::handle,
-    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+#define HYPERJAX_EXPORT extern "C" __attribute__((visibility("default")))
+// library.py registers the symbol hyperjax_<name>, for `call("<name>", ...)`.
+#define HYPERJAX_HANDLER(name, ...)                                   \
+  HYPERJAX_EXPORT XLA_FFI_Error* hyperjax_##name(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(hyperjax_##name, kHandler<run_##name>, (__VA_ARGS__))
+
+HYPERJAX_HANDLER(convolve, with_layouts(arguments<4, 0, 5, 3, 1, 1, 1>()
+                                            .Ret<Array<4>>()
+                                            .Attr<bool>("transposed")
+                                            .Attr<bool>("relu")));
+HYPERJAX_HANDLER(kernel_gradient,
+                 with_layouts(arguments<4, 4, 5, 3>().Ret<Array<5>>().OptionalRet<Array<3>>()));
+HYPERJAX_HANDLER(epilogue, arguments<2, 1, 1, 1>().Ret<Array<2>>().Attr<bool>("relu"));
+HYPERJAX_HANDLER(few_rows, arguments<2, 2, 2, 4>().Ret<Array<2>>());
+HYPERJAX_HANDLER(dense_primary, with_layouts(arguments<4, 5, 1, 4>().Ret<Array<2>>()));
+HYPERJAX_HANDLER(
+    dense_primary_gradients,
+    with_layouts(arguments<4, 5, 1, 4, 2>().Ret<Array<5>>().Ret<Array<1>>().Ret<Array<4>>()));
+HYPERJAX_HANDLER(sum_votes, arguments<3, 4, 3>().Ret<Array<3>>());
+HYPERJAX_HANDLER(sum_votes_gradients,
+                 arguments<3, 4, 3, 3>().Ret<Array<3>>().Ret<Array<4>>().Ret<Array<3>>());
 
 // Goes up, as does `_INTERFACE` in library.py, whenever the arguments of a kernel change.
-HYPERJAX_EXPORT int hyperjax_interface() { return 1; }
+HYPERJAX_EXPORT int hyperjax_interface() { return 2; }
 
 // How many of the instruction sets beyond the baseline, AVX2 and then AVX-512, this processor has.
 HYPERJAX_EXPORT int hyperjax_instruction_sets() {
@@ -337,3 +364,5 @@ HYPERJAX_EXPORT int hyperjax_instruction_sets() {
 #endif
   return 0;
 }
+
+}  // namespace hyperjax

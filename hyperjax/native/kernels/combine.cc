@@ -63,6 +63,8 @@ Sparse::Sparse(const float* dense, Index rows, Index columns, bool transposed)
 
 void combine(const Sparse& matrix, const Rows<const float>& from, const Rows<float>& to,
              Index length, Write write) {
+  assert(from.first && to.first && length > 0);
+  assert(0 <= to.present.begin && to.present.begin < matrix.rows());
   if (length >= kLanes) {
     combine_floats<kLanes>(matrix, from, to, length, write);
   } else if (length >= 4) {
@@ -74,6 +76,8 @@ void combine(const Sparse& matrix, const Rows<const float>& from, const Rows<flo
 
 void combine_spaced(const Sparse& matrix, const Rows<const float>& from, Index from_step,
                     const Rows<float>& to, Index to_step, Index count) {
+  assert(from.first && to.first && count > 0);
+  assert(from_step >= kLanes && to_step >= kLanes);
   const Range wanted{to.present.begin, std::min(matrix.rows(), to.present.end)};
   for_each_part(count, kMostSums, [&](Index first, Index size) {
     with_constant<kMostSums>(size, [&](auto constant) {
@@ -86,6 +90,7 @@ void combine_spaced(const Sparse& matrix, const Rows<const float>& from, Index f
 }
 
 void sum_rows(Rows<const float> from, Index count, float* total, Index length) {
+  assert(count > 0 && length <= from.stride);
   std::copy_n(from.first, length, total);
   for (Index row = 1; row < count; ++row) {
     const float* __restrict values = from[row];

@@ -1,7 +1,6 @@
 #include "convolution.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "matmul.h"
 #include "operands.h"
@@ -20,7 +19,7 @@ constexpr Index kMostSharedTiles = 128, kMostSharedFloats = 8 << 20;
 constexpr Index kLeastTasks = 16, kLongestRun = 8;
 
 void convolve_sharing_filters(const Threads& threads, const Convolution& conv, Index capacity,
-                              const float* source, const float* matrices, const Finish& finish,
+                              const float* source, const float* matrices, const Epilogue& epilogue,
                               float* target) {
   const Tiles &from = conv.source, &to = conv.target;
   // A task is a run of blocks, each of which prefetches for the next.
@@ -45,8 +44,9 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
       }
       const Range now{first, first + count},
           next{now.end, task * run + std::min(start + 2 * count, tiles)};
-      PixelPrefetch prefetches[] = {
-          {from, source, next, steps}, {to, target, now, steps}, {to, finish.residual, now, steps}};
+      PixelPrefetch prefetches[] = {{from, source, next, steps},
+                                    {to, target, now, steps},
+                                    {to, epilogue.residual, now, steps}};
       for (Index point = 0; point < to.points(); ++point) {
         for (Index product = 0; product < to.products(); ++product) {
           const Rows<const float> left = spreader.operand(inputs[point], count, product);
@@ -62,7 +62,7 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
         folder.fold(count, outputs[point]);
       }
       for (Index i = 0; i < count; ++i) {
-        to.scatter({outputs.first + i * to.point_size(), size}, first + i, target, finish, work);
+        to.scatter({outputs.first + i * to.point_size(), size}, first + i, target, epilogue, work);
       }
     });
   });
@@ -93,27 +93,27 @@ void multiply_shared_tiles(const Threads& threads, const Convolution& conv, Inde
   });
 }
 
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
-
 }  // namespace
 
-void Convolution::check() const {
+const char* Convolution::mismatch() const {
   const auto fits = [](const TiledAxis& from, const TiledAxis& to, const Transform& taps) {
     return from.points() == to.points() && from.points() == taps.outputs() &&
            from.tiles == to.tiles && std::min({from.tiles, from.step, to.step}) > 0;
   };
-  require(source.batch > 0, "the batch is empty");
-  require(source.batch == target.batch, "the input and the output differ in their batch");
-  require(fits(source.down, target.down, filters.down) &&
-              fits(source.across, target.across, filters.across),
-          "the input, the output and the kernel differ in their tiles");
-  require(source.products() == target.products() && source.products() == filters.algebra.outputs(),
-          "the input, the output and the kernel differ in their products");
-  require(!filters.rule || filters.algebra.forward.is_one(), "a rule makes a real kernel");
-  require(source.channels == filters.inputs && target.channels == filters.outputs,
-          "the kernel does not have the channels of the input and the output");
+  if (source.batch <= 0) return "the batch is empty";
+  if (source.batch != target.batch) return "the input and the output differ in their batch";
+  if (!fits(source.down, target.down, filters.down) ||
+      !fits(source.across, target.across, filters.across)) {
+    return "the input, the output and the kernel differ in their tiles";
+  }
+  if (source.products() != target.products() || source.products() != filters.algebra.outputs()) {
+    return "the input, the output and the kernel differ in their products";
+  }
+  if (filters.rule && !filters.algebra.forward.is_one()) return "a rule makes a real kernel";
+  if (source.channels != filters.inputs || target.channels != filters.outputs) {
+    return "the kernel does not have the channels of the input and the output";
+  }
+  return nullptr;
 }
 
 Schedule choose_schedule(const Convolution& conv, bool for_kernel_gradient) {
@@ -171,12 +171,14 @@ void transform_filters_back(const Convolution& conv, const float* matrices, Scra
 }
 
 void convolve(const Threads& threads, const Convolution& conv, Schedule schedule,
-              const float* source, const float* kernel, const Finish& finish, float* target) {
-  require(!finish.scale || conv.target.is_partition(), "overlapping tiles cannot be finished");
+              const float* source, const float* kernel, const Epilogue& epilogue, float* target) {
+  assert(!conv.mismatch() && schedule.tiles > 0);
+  assert(source && kernel && target && source != target);
+  assert(!epilogue.scale || conv.target.is_partition());
   const auto scratch = Scratch::for_call();
   if (!schedule.shares_tiles) {
     const float* matrices = transform_filters(threads, conv, kernel, *scratch);
-    convolve_sharing_filters(threads, conv, schedule.tiles, source, matrices, finish, target);
+    convolve_sharing_filters(threads, conv, schedule.tiles, source, matrices, epilogue, target);
     return;
   }
   float* packed = scratch->take(conv.filters.packed_size());
@@ -186,7 +188,7 @@ void convolve(const Threads& threads, const Convolution& conv, Schedule schedule
   for_each_part(conv.target.count(), schedule.tiles, [&](Index first, Index count) {
     inputs.gather(threads, source, {first, first + count});
     multiply_shared_tiles(threads, conv, count, inputs, packed, outputs);
-    outputs.scatter(threads, {first, first + count}, target, finish);
+    outputs.scatter(threads, {first, first + count}, target, epilogue);
   });
 }
 

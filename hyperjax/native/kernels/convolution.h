@@ -14,8 +14,8 @@ struct Convolution {
   Tiles source, target;
   Filters filters;
 
-  // Throws std::invalid_argument unless the three fit together.
-  void check() const;
+  // Why the three do not fit together, or null if they do. Every kernel needs them to.
+  const char* mismatch() const;
   // The floats in the filters' matrices, and where they begin in
   // (point, product, output panel, input, kPanel).
   Index matrices_size() const { return matrix_offset(source.points(), 0, 0); }
@@ -28,7 +28,8 @@ struct Convolution {
   }
 };
 
-// All the matrices of a kernel, and the transpose of that: from their gradients to a packed kernel.
+// All the matrices of a kernel, which lie in `scratch` and live as long as its arrays. And the
+// transpose of that: from their gradients to a packed kernel.
 const float* transform_filters(const Threads& threads, const Convolution& convolution,
                                const float* kernel, Scratch& scratch);
 void transform_filters_back(const Convolution& convolution, const float* matrices, Scratch& scratch,
@@ -45,8 +46,9 @@ struct Schedule {
 
 Schedule choose_schedule(const Convolution& convolution, bool for_kernel_gradient);
 
+// Writes every pixel of the batch's images in `target`. Only a partition can have an epilogue.
 void convolve(const Threads& threads, const Convolution& convolution, Schedule schedule,
-              const float* source, const float* kernel, const Finish& finish, float* target);
+              const float* source, const float* kernel, const Epilogue& epilogue, float* target);
 
 // Some images of a batch, in one layout.
 struct Pass {

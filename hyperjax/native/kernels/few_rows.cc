@@ -10,6 +10,9 @@ namespace hyperjax {
 
 void multiply_few_rows(const Threads& threads, const FewRows& layer, const float* source,
                        const float* matrices, float* target) {
+  assert(layer.rows > 0 && layer.inputs > 0 && layer.outputs > 0);
+  assert(layer.source.outputs() == layer.target.outputs());
+  assert(source && matrices && target);
   const Index rows = layer.rows, inputs = layer.inputs, outputs = layer.outputs;
   const Index products = layer.source.outputs(), row_size = staggered(inputs);
   const auto scratch = Scratch::for_call();

@@ -53,6 +53,7 @@ void transpose(Rows<const float> from, Rows<float> to, Index rows, Index columns
 }
 
 void Filters::pack(const Threads& threads, const float* kernel, float* packed) const {
+  assert(kernel && packed && inputs > 0 && outputs > 0);
   // A task takes a band of stored rows, which it then reads from end to end.
   const Index rows = transposed ? outputs : inputs, columns = transposed ? inputs : outputs;
   const Index bands = divide_up(rows, kPanel);
@@ -81,6 +82,7 @@ void Filters::pack(const Threads& threads, const float* kernel, float* packed) c
 
 void Filters::unpack(const Threads& threads, const float* packed, Index parts,
                      KernelGradient gradient) const {
+  assert(packed && parts > 0 && !transposed);
   const Index n = rule ? rule->n() : 1, rows = inputs / n, bands = divide_up(rows, kPanel);
   const Index tasks = algebra.inputs() * taps() * bands, rule_size = n * n * n;
   std::vector<float> rule_gradients(rule ? tasks * rule_size : 0);
@@ -112,6 +114,7 @@ BlockTransform::BlockTransform(const Filters& filters, Scratch& scratch)
       rows_(scratch.take(filters.down.outputs() * width_ * kMatrix)) {}
 
 void BlockTransform::load(const float* block, Index product, Index depth) {
+  assert(0 <= product && product < filters_.algebra.outputs() && 0 < depth && depth <= kPanel);
   const Index length = depth * kPanel, taps = filters_.taps();
   const float* combined = block;
   if (!filters_.algebra.forward.is_one()) {

@@ -119,9 +119,15 @@ void sum_pass(const Threads& threads, const Pass& pass, const float* source, con
 
 void kernel_gradient(const Threads& threads, const std::vector<Pass>& passes, const float* source,
                      const float* target, KernelGradient gradient) {
+  assert(!passes.empty() && source && target && gradient.kernel);
   const Filters& filters = passes.front().convolution.filters;
+  assert(!filters.transposed && (!filters.rule || (gradient.rule && gradient.at_kernel)));
   Index parts = 0;
-  for (const Pass& pass : passes) parts += count_parts(pass);
+  for (const Pass& pass : passes) {
+    assert(!pass.convolution.mismatch() && pass.schedule.tiles > 0);
+    assert(pass.convolution.filters.packed_size() == filters.packed_size());
+    parts += count_parts(pass);
+  }
   const auto scratch = Scratch::for_call();
   float* packed = scratch->take(parts * filters.packed_size());
   float* next = packed;

@@ -8,17 +8,21 @@ namespace hyperjax {
 namespace {
 
 // So many rows of the right operand stay in L1 while all the left one goes by.
-constexpr Index kMostDepth = 128;
+constexpr Index kKC = 128;
+constexpr int kVectors = kNR / kLanes;
 
 struct Strides {
   Index depth, left_row, left_column, right, result, ahead;
 };
 
-// Not inlined, since the loop needs every register for itself.
+// The sums of up to kMR rows by kVectors vectors. Not inlined, since the loop needs every register
+// for itself.
 template <int Height, int Width>
-__attribute__((noinline)) void matmul_in_registers(const float* left, const float* right,
-                                                   float* result, std::uintptr_t ahead,
-                                                   const Strides& strides, Write write) {
+__attribute__((noinline)) void microkernel(const float* left, const float* right, float* result,
+                                           std::uintptr_t ahead, const Strides& strides,
+                                           Write write) {
+  static_assert(Height <= kMR && Width <= kVectors);
+  assert(0 < strides.depth && strides.depth <= kKC);
   Wide::Vector sums[Height][Width] = {};
   // Two pointers, each with offsets of one to three rows, take fewer registers than one for each.
   const Index row = strides.left_row;
@@ -58,24 +62,27 @@ __attribute__((noinline)) void matmul_in_registers(const float* left, const floa
 
 void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right,
             const Rows<float>& result, Write write, Upcoming upcoming) {
+  assert(sizes.rows > 0 && sizes.depth > 0 && sizes.columns > 0);
+  assert(left.data && right.first && result.first);
+  assert(right.stride >= round_up(sizes.columns, kLanes));
+  assert(result.stride >= round_up(sizes.columns, kLanes));
   // Integers, because they may run past the ends of their arrays. A prefetch never faults.
   auto next = reinterpret_cast<std::uintptr_t>(upcoming.first ? upcoming.first : right.first);
   auto other = reinterpret_cast<std::uintptr_t>(upcoming.second);
   const Index all_vectors = divide_up(sizes.columns, kLanes);
-  const Index turns =
-      divide_up(sizes.rows, kSumRows) * divide_up(all_vectors, kSumVectors) * sizes.depth;
+  const Index turns = divide_up(sizes.rows, kMR) * divide_up(all_vectors, kVectors) * sizes.depth;
   Index floats_ahead = upcoming.first ? kLanes : 0;
   if (upcoming.floats) floats_ahead = std::min(floats_ahead, divide_up(upcoming.floats, turns));
   const Index ahead = floats_ahead * sizeof(float);
-  for_each_part(sizes.depth, kMostDepth, [&](Index k, Index depth) {
+  for_each_part(sizes.depth, kKC, [&](Index k, Index depth) {
     const Strides strides{depth,        left.row_stride, left.column_stride,
                           right.stride, result.stride,   ahead};
-    for_each_part(all_vectors, kSumVectors, [&](Index vector, Index vectors) {
+    for_each_part(all_vectors, kVectors, [&](Index vector, Index vectors) {
       const Index column = vector * kLanes;
-      with_constant<kSumVectors>(vectors, [&](auto width) {
-        for_each_part(sizes.rows, kSumRows, [&](Index row, Index rows) {
-          with_constant<kSumRows>(rows, [&](auto height) {
-            matmul_in_registers<height(), decltype(width)::value>(
+      with_constant<kVectors>(vectors, [&](auto width) {
+        for_each_part(sizes.rows, kMR, [&](Index row, Index rows) {
+          with_constant<kMR>(rows, [&](auto height) {
+            microkernel<height(), decltype(width)::value>(
                 left.data + row * left.row_stride + k * left.column_stride, right[k] + column,
                 result[row] + column, next, strides, k ? Write::kAdd : write);
           });

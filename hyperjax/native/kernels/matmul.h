@@ -14,7 +14,7 @@ struct Left {
   Left transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// None is zero.
+// M, K and N. None is zero.
 struct Sizes {
   Index rows, depth, columns;
 };

@@ -8,6 +8,7 @@ Spreader::Spreader(const Tiles& tiles, Index capacity, Scratch& scratch)
     : tiles_(tiles), operand_(scratch.take(capacity * tiles.product_size())) {}
 
 Rows<const float> Spreader::operand(const float* points, Index count, Index product) {
+  assert(count > 0 && 0 <= product && product < tiles_.products());
   const Sparse& algebra = tiles_.algebra.forward;
   if (algebra.is_pick(product)) {
     return {points + algebra.begin(product)->column * tiles_.channels, tiles_.point_size()};
@@ -42,11 +43,13 @@ SharedOperands::SharedOperands(const Tiles& tiles, Index capacity, Scratch& scra
       data_(scratch.take(tiles.panels() * tiles.products() * tiles.points() * matrix_size_)) {}
 
 Rows<float> SharedOperands::at(Index panel, Index product) const {
+  assert(0 <= panel && panel < tiles_.panels() && 0 <= product && product < tiles_.products());
   const Index matrix = (panel * tiles_.products() + product) * tiles_.points();
   return {data_ + matrix * matrix_size_, matrix_size_};
 }
 
 void SharedOperands::gather(const Threads& threads, const float* images, Range range) const {
+  assert(0 <= range.begin && range.end <= tiles_.count() && range.size() * kPanel <= matrix_size_);
   const Index points = tiles_.points(), size = tiles_.point_size();
   threads.for_each(range.size(), [&](Index index) {
     Scratch& scratch = Scratch::for_task();
@@ -60,7 +63,8 @@ void SharedOperands::gather(const Threads& threads, const float* images, Range r
 }
 
 void SharedOperands::scatter(const Threads& threads, Range range, float* images,
-                             const Finish& finish) const {
+                             const Epilogue& epilogue) const {
+  assert(0 <= range.begin && range.end <= tiles_.count() && range.size() * kPanel <= matrix_size_);
   const Index points = tiles_.points(), size = tiles_.point_size();
   const Index run = tiles_.is_partition() ? 1 : tiles_.in_image();
   const Index first_run = range.begin / run;
@@ -74,7 +78,7 @@ void SharedOperands::scatter(const Threads& threads, Range range, float* images,
         const float* first = at(panel, 0).first + (index - range.begin) * kPanel;
         tiles_.fold({first, points * matrix_size_}, matrix_size_, points, panel, tile);
       }
-      tiles_.scatter({tile, size}, index, images, finish, work);
+      tiles_.scatter({tile, size}, index, images, epilogue, work);
     }
   });
 }

@@ -1,4 +1,13 @@
 // Two ways to hold many tiles as the operands of matrix products.
+//
+// These classes own nothing. Each refers to its `Tiles`, which must outlive it, and to room for
+// `capacity` tiles in a scratch, so it ends with that scratch's task or lease. A `Spreader` or a
+// `Folder` belongs to one task. `SharedOperands` belongs to a call, whose stages take turns at it:
+// gather, multiply, scatter. Within a stage each task writes its own rows or matrices, and the end
+// of `Threads::for_each` orders one stage before the next.
+//
+// Rows are padded to whole vectors, which the products read and write. The padding holds arbitrary
+// values, NaN too. Those stay in their own lanes, and are never copied to a result.
 #pragma once
 
 #include "scratch.h"
@@ -43,7 +52,7 @@ class SharedOperands {
   // A matrix (tile, kPanel) for each point.
   Rows<float> at(Index panel, Index product) const;
   void gather(const Threads& threads, const float* images, Range range) const;
-  void scatter(const Threads& threads, Range range, float* images, const Finish& finish) const;
+  void scatter(const Threads& threads, Range range, float* images, const Epilogue& epilogue) const;
 
  private:
   const Tiles& tiles_;

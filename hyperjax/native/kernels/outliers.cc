@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
-#include <stdexcept>
 
 namespace hyperjax {
 namespace {
 
 // A tile may hold values this many times the largest in each of its windows. It is `_MOST_RATIO` in
-// ops/outliers.py.
+// ops/winograd.py.
 constexpr float kMostRatio = 16;
 constexpr Index kFloatsInTask = 1 << 17, kPixelsInTask = 1 << 15;
 
@@ -121,23 +120,20 @@ std::vector<char> find_outliers(const Threads& threads, const Convolution& conv,
   return found;
 }
 
-void check_layouts(const Convolution& fast, const Convolution& local) {
+}  // namespace
+
+bool can_share_batch(const Convolution& fast, const Convolution& local) {
   const Tiles& input = fast.filters.transposed ? fast.target : fast.source;
   const Tiles& output = fast.filters.transposed ? fast.source : fast.target;
-  if (input.down.step % output.down.step || input.across.step % output.across.step) {
-    throw std::invalid_argument("the tiles have no whole stride");
-  }
-  if (local.filters.packed_size() != fast.filters.packed_size()) {
-    throw std::invalid_argument("the layouts differ in their kernels");
-  }
+  return input.down.step % output.down.step == 0 && input.across.step % output.across.step == 0 &&
+         local.filters.packed_size() == fast.filters.packed_size();
 }
-
-}  // namespace
 
 std::vector<Pass> divide_images(const Threads& threads, const Convolution& fast,
                                 const Convolution& local, const float* source,
                                 bool for_kernel_gradient) {
-  check_layouts(fast, local);
+  assert(!fast.mismatch() && !local.mismatch() && can_share_batch(fast, local));
+  assert(source && fast.source.selected.empty() && fast.source.batch == local.source.batch);
   const std::vector<char> has_outlier = find_outliers(threads, fast, source);
   std::vector<Pass> passes;
   for (const bool is_local : {false, true}) {

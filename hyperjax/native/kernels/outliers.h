@@ -11,11 +11,12 @@
 
 namespace hyperjax {
 
+// Whether the tiles have a whole stride, and the two packed kernels are alike.
+bool can_share_batch(const Convolution& fast, const Convolution& local);
+
 // Gives each image of `source` to one of two layouts of a convolution. In `local`, an output reads
 // nothing outside its window. An image's pass depends on that image alone, and a pass's schedule on
 // the size of the whole batch, so no image changes another's bits.
-//
-// Throws std::invalid_argument unless the layouts can share a batch.
 std::vector<Pass> divide_images(const Threads& threads, const Convolution& fast,
                                 const Convolution& local, const float* source,
                                 bool for_kernel_gradient);

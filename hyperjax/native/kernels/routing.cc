@@ -187,6 +187,7 @@ void differentiate_votes(const Voters& voters, Index lane, const float* agreed,
 }  // namespace
 
 void sum_votes(const Threads& threads, const Routing& routing, float* sums) {
+  assert(routing.is_whole() && sums);
   const Tables tables(routing);
   const float* agreed = tables.of(routing.agreed);
   threads.for_each(tables.tasks, [&](Index task) {
@@ -211,6 +212,8 @@ void sum_votes(const Threads& threads, const Routing& routing, float* sums) {
 
 void sum_votes_gradients(const Threads& threads, const Routing& routing, const float* gradient,
                          RoutingGradients gradients) {
+  assert(routing.is_whole() && gradient);
+  assert(gradients.capsules && gradients.transforms && gradients.agreed);
   const Tables tables(routing);
   const float *agreed = tables.of(routing.agreed), *of_sums = tables.of(gradient);
   threads.for_each(tables.tasks, [&](Index task) {

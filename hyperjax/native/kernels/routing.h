@@ -4,6 +4,8 @@
 //   sum[o] = Σ_i softmax over o of (vote[i][o] · agreed[o]), times vote[i][o]
 #pragma once
 
+#include <algorithm>
+
 #include "threads.h"
 
 namespace hyperjax {
@@ -13,6 +15,11 @@ struct Routing {
   const float* capsules;    // (batch, inputs, input_dim)
   const float* transforms;  // (inputs, outputs, input_dim, dim)
   const float* agreed;      // (batch, outputs, dim)
+
+  bool is_whole() const {
+    return std::min({batch, inputs, outputs, input_dim, dim}) > 0 && capsules && transforms &&
+           agreed;
+  }
 };
 
 struct RoutingGradients {

@@ -65,6 +65,7 @@ void Scratch::finish() noexcept {
 }
 
 float* Scratch::take(Index floats) {
+  assert(floats > 0);
   if (taken_ == arrays_.size()) arrays_.emplace_back();
   Array& array = arrays_[taken_++];
   if (array.floats < floats || kExactSizes) {

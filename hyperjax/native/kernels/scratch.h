@@ -13,8 +13,14 @@ namespace hyperjax {
 // is only advice, so it may cover the neighbours that share those pages.
 void ask_for_huge_pages(void* memory, Index bytes);
 
-// A scratch belongs to one thread at a time. The arrays that it gives stay valid until its call's
-// lease is dropped, or until its task ends.
+// Gives out arrays in order, and takes them all back at once. The nth array of a call reuses the
+// memory of the nth of the call before, so a repeated step allocates nothing.
+//
+// Only one thread at a time may take from a scratch, though any may use the arrays. There are two
+// lifetimes. A call's arrays are valid until its lease is dropped, which must wait for its tasks.
+// A task's arrays are valid until its thread calls for_task() again or runs out of tasks. So a task
+// calls that once and passes the reference on, and nothing outside a task calls it. A later take()
+// never moves an earlier array. Between calls, each scratch keeps 64 MB at most.
 class Scratch {
  public:
   struct Return {

@@ -1,6 +1,10 @@
 // All that differs between processors: the width of a vector, and how many fit in registers.
+//
+// Every kernel includes this, and asserts at its entry what it needs. The installed libraries are
+// built with NDEBUG, since bindings.cc has checked the shapes. The checks in tests/native are not.
 #pragma once
 
+#include <cassert>
 #include <cstddef>
 #include <cstring>
 #include <type_traits>
@@ -9,15 +13,15 @@ namespace hyperjax {
 
 using Index = std::ptrdiff_t;
 
-// A matrix product keeps kSumRows by kSumVectors sums in registers.
+// A matrix product keeps sums of kMR rows by kNR columns in registers.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kSumRows = 8, kSumVectors = 3;
+constexpr int kLanes = 16, kMR = 8, kNR = 3 * kLanes;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kSumRows = 6, kSumVectors = 2;
+constexpr int kLanes = 8, kMR = 6, kNR = 2 * kLanes;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kSumRows = 4, kSumVectors = 4;
+constexpr int kLanes = 4, kMR = 4, kNR = 4 * kLanes;
 #else
-constexpr int kLanes = 4, kSumRows = 4, kSumVectors = 2;
+constexpr int kLanes = 4, kMR = 4, kNR = 2 * kLanes;
 #endif
 
 // The floats in a cache line, which is also the widest vector.
@@ -50,6 +54,7 @@ constexpr Index staggered(Index floats) {
 // very small part would run slowly.
 template <class Visit>
 inline void for_each_part(Index count, Index most, Visit visit) {
+  assert(most > 0);
   for (Index start = 0; start < count;) {
     const Index left = count - start;
     const Index size = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
@@ -61,6 +66,7 @@ inline void for_each_part(Index count, Index most, Visit visit) {
 // Calls visit with `value`, from 1 to Most, as a constant. Loops up to it can then be unrolled.
 template <int Most, class Visit>
 inline void with_constant(Index value, Visit visit) {
+  assert(1 <= value && value <= Most);
   if (value == Most) {
     visit(std::integral_constant<int, Most>());
   } else if constexpr (Most > 1) {

@@ -35,6 +35,7 @@ void take_tasks(Progress& progress, Index tasks, const std::function<void(Index)
 }  // namespace
 
 void Threads::for_each(Index tasks, const std::function<void(Index)>& task) const {
+  assert(tasks >= 0 && (count <= 1 || schedule));
   const auto progress = std::make_shared<Progress>();
   std::fegetenv(&progress->arithmetic);
   try {

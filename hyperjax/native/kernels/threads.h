@@ -1,4 +1,10 @@
 // Runs tasks on a pool that the caller owns.
+//
+// Helpers that are scheduled on the pool race the calling thread for the numbers of the tasks.
+// for_each returns once every task has ended, and all their writes are then visible. So a task may
+// refer to its caller's stack. A helper may start later than that, even after the kernel has
+// returned. It then finds no number left, and touches only the counters, of which it owns a share.
+// A task must not call for_each: the inner tasks would take over its thread's scratch.
 #pragma once
 
 #include <algorithm>

@@ -42,6 +42,7 @@ Index Tiles::panel_width(Index panel) const { return std::min(kPanel, channels -
 Index Tiles::work_size() const { return down.span() * across.points() * kSlice; }
 
 void Tiles::gather(const float* images, Index tile, Rows<float> points, float* work) const {
+  assert(0 <= tile && tile < count() && points.stride >= pixel_size());
   const Window window = locate(*this, tile);
   const Index size = pixel_size(), width = across.points();
   if (window.is_empty()) {
@@ -68,8 +69,9 @@ void Tiles::gather(const float* images, Index tile, Rows<float> points, float* w
   });
 }
 
-void Tiles::scatter(Rows<const float> points, Index tile, float* images, const Finish& finish,
+void Tiles::scatter(Rows<const float> points, Index tile, float* images, const Epilogue& epilogue,
                     float* work) const {
+  assert(0 <= tile && tile < count() && points.stride >= pixel_size());
   const Index size = pixel_size(), width = across.points(), row_size = across.size * size;
   const Write write = is_partition() ? Write::kSet : Write::kAdd;
   if (write == Write::kAdd && tile % in_image() == 0) {
@@ -94,10 +96,10 @@ void Tiles::scatter(Rows<const float> points, Index tile, float* images, const F
       }
     });
   }
-  if (!finish.scale) return;
+  if (!epilogue.scale) return;
   for (Index row = 0; row < window.rows.size(); ++row) {
     for (Index column = 0; column < window.columns.size(); ++column) {
-      finish.apply(images, images, window.offset + row * row_size + column * size, size);
+      epilogue.apply(images, images, window.offset + row * row_size + column * size, size);
     }
   }
 }

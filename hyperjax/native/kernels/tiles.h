@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "combine.h"
-#include "finish.h"
+#include "epilogue.h"
 #include "simd.h"
 
 namespace hyperjax {
@@ -70,7 +70,7 @@ struct Tiles {
   // `work` has room for work_size() floats.
   Index work_size() const;
   void gather(const float* images, Index tile, Rows<float> points, float* work) const;
-  void scatter(Rows<const float> points, Index tile, float* images, const Finish& finish,
+  void scatter(Rows<const float> points, Index tile, float* images, const Epilogue& epilogue,
                float* work) const;
 
   // For one panel of `count` points, which lie point_size() apart. Each product has the panel's

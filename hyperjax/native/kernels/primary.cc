@@ -1,5 +1,5 @@
 // A task takes the tiles at one place in many images, since those meet the same dense weights.
-#include "front.h"
+#include "primary.h"
 
 #include <algorithm>
 
@@ -17,10 +17,10 @@ constexpr Index kMostParts = 64;
 // One panel of the feature map, at one tile's place in a few images.
 class Features {
  public:
-  Features(const Front& front, const float* matrices, Scratch& scratch)
-      : front_(front),
-        from_(front.convolution.source),
-        to_(front.convolution.target),
+  Features(const Primary& stage, const float* matrices, Scratch& scratch)
+      : stage_(stage),
+        from_(stage.convolution.source),
+        to_(stage.convolution.target),
         matrices_(matrices),
         inputs_{nullptr, staggered(kGroup * from_.channels)},
         points_{scratch.take(to_.points() * kFewSize), kFewSize},
@@ -44,12 +44,12 @@ class Features {
     const Index row = place / to_.across.tiles * to_.down.step + pixel / width;
     const Index column = place % to_.across.tiles * to_.across.step + pixel % width;
     if (row >= to_.down.size || column >= to_.across.size) return -1;
-    return ((row * to_.across.size + column) * to_.channels + panel * kPanel) * front_.outputs;
+    return ((row * to_.across.size + column) * to_.channels + panel * kPanel) * stage_.outputs;
   }
 
   void gather(Index place, Range images) {
     for (Index i = 0; i < images.size(); ++i) {
-      from_.gather(front_.images, (images.begin + i) * from_.in_image() + place,
+      from_.gather(stage_.images, (images.begin + i) * from_.in_image() + place,
                    {inputs_.first + i * from_.channels, inputs_.stride}, work_);
     }
   }
@@ -58,7 +58,7 @@ class Features {
   void compute(Index panel, Index first, Index count) {
     const Index width = to_.panel_width(panel), columns = to_.across.points();
     for (Index point = 0; point < to_.points(); ++point) {
-      const float* right = matrices_ + front_.convolution.matrix_offset(point, 0, panel);
+      const float* right = matrices_ + stage_.convolution.matrix_offset(point, 0, panel);
       matmul({count, from_.channels, kPanel}, inputs(point, first), {right, kPanel},
              {points_[point], kPanel}, Write::kSet);
     }
@@ -70,7 +70,7 @@ class Features {
       combine(to_.across.transform.back, {half_ + row * columns * kFewSize, kFewSize},
               {pixels_[row * to_.across.span()], kFewSize}, count * kPanel);
     }
-    std::fill(std::copy_n(front_.bias + panel * kPanel, width, bias_), bias_ + kPanel, 0.f);
+    std::fill(std::copy_n(stage_.bias + panel * kPanel, width, bias_), bias_ + kPanel, 0.f);
   }
 
   // Adds the bias to a pixel, and applies ReLU.
@@ -99,7 +99,7 @@ class Features {
   }
 
  private:
-  const Front& front_;
+  const Primary& stage_;
   const Tiles &from_, &to_;
   const float* matrices_;
   Rows<float> inputs_, points_;
@@ -111,8 +111,9 @@ class Features {
 
 // Calls visit(place, images, panel) for all of one part's places, with their tiles gathered.
 template <class Visit>
-void for_each_panel(const Front& front, Index part, Index parts, Features& features, Visit visit) {
-  const Tiles& map = front.convolution.target;
+void for_each_panel(const Primary& stage, Index part, Index parts, Features& features,
+                    Visit visit) {
+  const Tiles& map = stage.convolution.target;
   for (Index place = part; place < map.in_image(); place += parts) {
     for_each_part(map.batch, kGroup, [&](Index first, Index count) {
       const Range images{first, first + count};
@@ -138,16 +139,16 @@ void pass_gradients(const float* gradients, Index count, float* activations, flo
 }
 
 // One part's share of the gradients. `matrices` and `bias` are its own sums; `dense` is common.
-void sum_gradients(const Front& front, Features& features, Index part, Index parts,
+void sum_gradients(const Primary& stage, Features& features, Index part, Index parts,
                    const float* gradient, Scratch& scratch, float* matrices, float* bias,
                    float* dense) {
-  const Convolution& conv = front.convolution;
-  const Index outputs = front.outputs, pixels = features.pixel_count();
+  const Convolution& conv = stage.convolution;
+  const Index outputs = stage.outputs, pixels = features.pixel_count();
   const Rows<float> transposed{scratch.take(pixels * outputs * kPanel), outputs * kPanel};
   float* before_relu = scratch.take(kFewSize);
   std::fill_n(transposed.first, pixels * transposed.stride, 0.f);
 
-  for_each_panel(front, part, parts, features, [&](Index place, Range images, Index panel) {
+  for_each_panel(stage, part, parts, features, [&](Index place, Range images, Index panel) {
     const Index width = conv.target.panel_width(panel);
     for_each_part(images.size(), kFew, [&](Index first, Index count) {
       const float* given = gradient + (images.begin + first) * outputs;
@@ -162,9 +163,9 @@ void sum_gradients(const Front& front, Features& features, Index part, Index par
         features.activate(pixel, count);
         matmul({width, count, outputs}, Left{values, kPanel}.transposed(), {given, outputs},
                {dense + offset, outputs}, images.begin + first ? Write::kAdd : Write::kSet,
-               {front.dense + offset});
+               {stage.dense + offset});
         if (first == 0) {
-          transpose({front.dense + offset, outputs}, {transposed[pixel], kPanel}, width, outputs);
+          transpose({stage.dense + offset, outputs}, {transposed[pixel], kPanel}, width, outputs);
         }
         matmul({count, outputs, kPanel}, {given, outputs}, {transposed[pixel], kPanel},
                {before_relu, kPanel}, Write::kSet, {dense + offset + width * outputs});
@@ -180,23 +181,34 @@ void sum_gradients(const Front& front, Features& features, Index part, Index par
   });
 }
 
-Index count_parts(const Front& front) {
-  return std::min(kMostParts, front.convolution.target.in_image());
+Index count_parts(const Primary& stage) {
+  return std::min(kMostParts, stage.convolution.target.in_image());
 }
 
 }  // namespace
 
-void apply_front(const Threads& threads, const Front& front, float* result) {
-  const Convolution& conv = front.convolution;
+const char* Primary::mismatch() const {
+  if (!convolution.source.algebra.forward.is_one() ||
+      !convolution.target.algebra.forward.is_one()) {
+    return "primary capsules take a real convolution";
+  }
+  if (!convolution.target.is_partition()) return "the feature map's tiles must not overlap";
+  if (outputs <= 0 || outputs % kLine) return "the outputs must fill whole cache lines";
+  return convolution.mismatch();
+}
+
+void dense_primary(const Threads& threads, const Primary& stage, float* result) {
+  assert(!stage.mismatch() && result);
+  const Convolution& conv = stage.convolution;
   const auto shared = Scratch::for_call();
-  const float* matrices = transform_filters(threads, conv, front.kernel, *shared);
-  const Index parts = count_parts(front), outputs = front.outputs;
+  const float* matrices = transform_filters(threads, conv, stage.kernel, *shared);
+  const Index parts = count_parts(stage), outputs = stage.outputs;
   const Index size = conv.target.batch * outputs;
   const Rows<float> sums{shared->take(parts * size), size};
   threads.for_each(parts, [&](Index part) {
-    Features features(front, matrices, Scratch::for_task());
+    Features features(stage, matrices, Scratch::for_task());
     std::fill_n(sums[part], size, 0.f);
-    for_each_panel(front, part, parts, features, [&](Index place, Range images, Index panel) {
+    for_each_panel(stage, part, parts, features, [&](Index place, Range images, Index panel) {
       for_each_part(images.size(), kFew, [&](Index first, Index count) {
         features.compute(panel, first, count);
         for (Index pixel = 0; pixel < features.pixel_count(); ++pixel) {
@@ -204,7 +216,7 @@ void apply_front(const Threads& threads, const Front& front, float* result) {
           if (offset < 0) continue;
           features.activate(pixel, count);
           const Index width = conv.target.panel_width(panel);
-          const float* weights = front.dense + offset;
+          const float* weights = stage.dense + offset;
           matmul({count, width, outputs}, {features.pixel(pixel), kPanel}, {weights, outputs},
                  {sums[part] + (images.begin + first) * outputs, outputs}, Write::kAdd,
                  {weights + width * outputs});
@@ -215,22 +227,23 @@ void apply_front(const Threads& threads, const Front& front, float* result) {
   sum_rows({sums.first, size}, parts, result, size);
 }
 
-void front_gradients(const Threads& threads, const Front& front, const float* gradient,
-                     FrontGradients gradients) {
-  const Convolution& conv = front.convolution;
+void dense_primary_gradients(const Threads& threads, const Primary& stage, const float* gradient,
+                             PrimaryGradients gradients) {
+  assert(!stage.mismatch() && gradient && gradients.kernel && gradients.bias && gradients.dense);
+  const Convolution& conv = stage.convolution;
   const auto shared = Scratch::for_call();
-  const float* matrices = transform_filters(threads, conv, front.kernel, *shared);
-  const Index parts = count_parts(front);
+  const float* matrices = transform_filters(threads, conv, stage.kernel, *shared);
+  const Index parts = count_parts(stage);
   const Index kernel_size = conv.filters.packed_size(), bias_size = conv.target.panels() * kPanel;
   const Rows<float> kernels{shared->take(parts * kernel_size), kernel_size};
   const Rows<float> biases{shared->take(parts * bias_size), bias_size};
   threads.for_each(parts, [&](Index part) {
     Scratch& scratch = Scratch::for_task();
-    Features features(front, matrices, scratch);
+    Features features(stage, matrices, scratch);
     float* sums = scratch.take(conv.matrices_size());
     std::fill_n(sums, conv.matrices_size(), 0.f);
     std::fill_n(biases[part], bias_size, 0.f);
-    sum_gradients(front, features, part, parts, gradient, scratch, sums, biases[part],
+    sum_gradients(stage, features, part, parts, gradient, scratch, sums, biases[part],
                   gradients.dense);
     transform_filters_back(conv, sums, scratch, kernels[part]);
   });

@@ -7,7 +7,7 @@
 namespace hyperjax {
 
 // y · scale + shift + residual, and then ReLU. The residual has the layout of the images.
-struct Finish {
+struct Epilogue {
   const float* scale = nullptr;  // Without it, there is nothing to do.
   const float* shift = nullptr;
   const float* residual = nullptr;
