@@ -89,7 +89,6 @@ class Weights:
     arrays: list[jax.Array]
     n: int = dataclasses.field(metadata={"static": True})
     backend: "Backend" = dataclasses.field(metadata={"static": True})
-    scale: None = None  # MOVED
 
 
 @dataclasses.dataclass(frozen=True)

@@ -333,6 +333,3 @@ def _keep_only(capsules: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.A
         raise ValueError(f"labels must have shape {capsules.shape[:1]}; got {labels.shape}.")
     chosen, valid = checked_one_hot("A decoder", labels, capsules.shape[1])
     return whole_after(capsules, 1) * chosen[..., None], valid
-
-
-dense_front, dense_front_shapes = dense_primary, dense_primary_shapes  # MOVED

@@ -25,7 +25,7 @@ from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import merge_batch, split_batch, whole_after
 
 # Gives the weights that a module holds ready for an input, if any.
-Store = Callable[..., Weights | None]
+Store = Callable[["Operands", jax.Array, Geometry], Weights | None]
 _NOTHING = Epilogue()
 
 
@@ -200,12 +200,6 @@ class Operands:
     is_initializing: bool = False
     store: Store | None = None
     mask: ArrayLike | None = None
-
-    def __post_init__(self) -> None:  # MOVED
-        import inspect
-
-        if (old := self.store) and len(inspect.signature(old).parameters) == 4:
-            object.__setattr__(self, "store", lambda own, x, geometry: old(own, x, geometry, None))
 
     @property
     def n(self) -> int:

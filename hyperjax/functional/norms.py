@@ -41,9 +41,6 @@ class Norm(NamedTuple):
         require_multiple(owner, "features", features, n)
         return features // n
 
-    def numbers(self, owner: str, features: int, n: int) -> int:  # MOVED
-        return self.elements(owner, features, n)
-
     def fresh_statistics(self, elements: int, n: int, dtype: DTypeLike) -> Statistics:
         wide = jnp.promote_types(dtype, jnp.float32)
         return {"mean": jnp.zeros(n * elements, wide), self.spread: self.unit(elements, n, wide)}

@@ -51,16 +51,9 @@ class Window:
             )
         return inputs.ndim - self.rank - 1
 
-    def stored_channels(self, inputs: int, outputs: int) -> tuple[int, int]:
-        """The last two sizes of the kernel, for so many elements in and out."""
-        return inputs // self.groups, outputs
-
     def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
         """The weights, from the way that they are stored."""
         return rule, kernel
-
-    def oriented(self, operands: Any) -> Any:  # MOVED
-        return operands.oriented(self)
 
     def _each_axis(self, field: str, value: Sizes) -> tuple[int, ...]:
         sizes, rank = np.asarray(1 if value is None else value), self.rank
@@ -131,11 +124,6 @@ class TransposedWindow(Window):
     def __init__(self, *shared: Any, transpose_kernel: bool) -> None:
         super().__init__(*shared)
         self.transpose_kernel = bool(transpose_kernel)
-
-    def stored_channels(self, inputs: int, outputs: int) -> tuple[int, int]:
-        if self.transpose_kernel:
-            return outputs // self.groups, inputs
-        return super().stored_channels(inputs, outputs)
 
     def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
         if not self.transpose_kernel:

@@ -10,9 +10,8 @@ import pytest
 from flax import nnx
 
 import hyperjax as hj
+from hyperjax.backends import METHODS, autotuning
 from hyperjax.native import library
-from hyperjax.ops import tuning
-from hyperjax.ops.plan import METHODS
 from hyperjax.testing import assert_close
 from tests.capsules import oracles
 from tests.layers.cases import TABLE, case
@@ -56,7 +55,7 @@ def test_every_class(name):
 @pytest.mark.parametrize("option", ["dense", "2d", "transposed"])
 def test_every_path(option, method):
     layer, x = chosen = case("quaternion", option)
-    with tuning.decided_by(lambda *_: "factored"):
+    with autotuning.decided_by(lambda *_: "factored"):
         assert_one_program(layer.clone(method=method), chosen.params(), x)
 
 
