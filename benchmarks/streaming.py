@@ -23,13 +23,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from loky import cpu_count as cores
 from PIL import Image
 
 from hyperjax import data
-from hyperjax.data.parallel import cores
 
 HEIGHT, WIDTH, SIDE, CLASSES, BATCH = 375, 500, 224, 10, 50
-WARM_UP_SECONDS = 8  # Long enough for hyperjax to move from threads to processes.
+WARM_UP_SECONDS = 8  # Long enough for every loader's processes to start.
 Loader = Callable[[int], Iterable[Sized]]  # The batches of an epoch.
 
 

@@ -37,13 +37,10 @@ class DiskCache:
         """What `set` stored, or None if that is missing or fails its checksum."""
         try:
             with self._open() as cache:
-                stored = cache.get(key)
+                value, checksum = cache.get(key, tag=True)
         except OSError:
             return None
-        if not isinstance(stored, bytes):
-            return None
-        value = stored[4:]
-        return value if stored[:4] == _checksum(value) else None
+        return value if isinstance(value, bytes) and checksum == zlib.crc32(value) else None
 
     def set(self, key: str, value: bytes) -> None:
         """Stores ``value``, unless it alone is over the limit."""
@@ -51,7 +48,7 @@ class DiskCache:
             return
         try:
             with self._open() as cache:
-                cache.set(key, _checksum(value) + value)
+                cache.set(key, value, tag=zlib.crc32(value))
                 while cache.volume() > self.size_limit and len(cache):
                     cache.set("", b"")  # Each write evicts one entry, where `cull` evicts ten.
         except OSError as error:
@@ -74,9 +71,12 @@ class DiskCache:
             def fetch(self, mode: int, *entry: Any) -> Any:
                 return None if mode == diskcache.core.MODE_PICKLE else super().fetch(mode, *entry)
 
+        folder = str(cache_folder() / self.name)
+        if "$" in folder:  # diskcache expands variables in its path, and has no escape.
+            os.environ["HYPERJAX_DOLLAR"] = "$"
         try:
             with diskcache.Cache(
-                cache_folder() / self.name,
+                folder.replace("$", "${HYPERJAX_DOLLAR}"),
                 disk=NoPickles,
                 size_limit=self.size_limit,
                 eviction_policy="least-recently-used",
@@ -84,11 +84,8 @@ class DiskCache:
                 # A write-ahead log and a memory map do not work in a home folder on the network.
                 sqlite_journal_mode="truncate",
                 sqlite_mmap_size=0,
+                sqlite_synchronous=0,  # Opening writes many times. The checksum finds any loss.
             ) as cache:
                 yield cache
         except (sqlite3.Error, diskcache.Timeout) as error:
             raise OSError(error) from error
-
-
-def _checksum(value: bytes) -> bytes:
-    return zlib.crc32(value).to_bytes(4)

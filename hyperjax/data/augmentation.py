@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
 from jax.scipy.special import erfinv
 
-from hyperjax.data.layout import is_series
-from hyperjax.data.options import Options
+from hyperjax.data.options import Options, is_series
 
 _DEVIATIONS = 3  # With normal amounts, how far out a limit lies.
 

@@ -1,34 +1,31 @@
-"""From a source to its training, validation and test splits."""
+"""From a source to its splits: read, divide, check, choose the preprocessing, load."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hyperjax.data import affnist, classes
-from hyperjax.data.examples import TEST, TRAIN, VALIDATION, ArrayImages, Examples, Source
-from hyperjax.data.files import composed
-from hyperjax.data.guesses.splits import use_validation_as_test
-from hyperjax.data.guesses.statistics import given_statistics
-from hyperjax.data.memory import room_for_images
-from hyperjax.data.messages import log, some
-from hyperjax.data.options import Options, RunOptions
-from hyperjax.data.originals import Originals
-from hyperjax.data.preprocessing import Preprocessing, leaves_unchanged, require_fit, scale_of
-from hyperjax.data.sampling import Purpose, hold_out
-from hyperjax.data.seen import Seen, redrawn
+from hyperjax.data import affnist, labels
+from hyperjax.data.cache import cached
+from hyperjax.data.examples import TEST, TRAIN, VALIDATION, Examples
+from hyperjax.data.files import log, some, user_path
+from hyperjax.data.images import ArrayImages, require_enough_bits
+from hyperjax.data.loader import Job, Reader, Split, is_ready, room_for_images
+from hyperjax.data.options import DEFAULTS, PUBLISHED_STATISTICS, Options
+from hyperjax.data.preprocessing import Preprocessing, reduction_factors, require_fit, shrunk_to_fit
+from hyperjax.data.scale import KINDS, Extent, Scale, conventional_scale, given_scale
 from hyperjax.data.sources import SourceLike, read_source
-from hyperjax.data.split import Split
-from hyperjax.data.statistics import with_statistics
-from hyperjax.data.survey import choose_geometry, report_resizing, survey
+from hyperjax.data.splitting import Seen, redrawn, three_splits
 from hyperjax.errors import UserError
 
 # Stored runs depend on this: larger data has another fingerprint, and sampled statistics.
 _LARGE_BYTES = 2**30
-_DEFAULTS = Options()
-_Arrays = dict[str, np.ndarray]  # By split.
+_COLUMNS = 8  # Of an image's measures: its shape, whether it is cut to 8 bits, and its extent.
+_Splits = dict[str, Examples]
+_Extents = dict[str, list[Extent]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Dataset:
 
 def open_dataset(
     source: SourceLike,
-    options: Options = _DEFAULTS,
+    options: Options = DEFAULTS,
     *,
     check: Callable[[tuple[int, ...], int], None] | None = None,
     ancestors: Sequence[Seen] | None = (),
@@ -63,52 +60,55 @@ def open_dataset(
     ``ancestors`` have seen stays in training; with None, they are drawn by label alone. ``check``
     gets the image shape and the number of classes before the images are loaded, and may raise.
 
+    A run that has begun passes its ``preprocessing``. Then nothing is decided again, and data
+    that a new run would be refused is read as it was.
+
     >>> images = np.random.default_rng(0).random((100, 8, 8))
     >>> dataset = hj.data.open_dataset({"x": images, "y": np.arange(100) % 2})
     >>> len(dataset.train), len(dataset.validation), len(dataset.test)
     (72, 8, 20)
     """
-    if preprocessing:
-        keys: Any = dataclasses.asdict(options) | {"pixel_ranges": preprocessing.pixel_ranges}
-        options = RunOptions(**keys)
-    whole = classes.with_names(read_source(source, options), options.class_names)
-    given_names = tuple(map(composed, options.class_names))
-    if given_names not in ((), whole.class_names) and not options.is_stored:
-        raise UserError(
-            f"--config.data.class_names is for a source with {len(given_names)} classes that have "
-            f"only numbers. {whole.name} has {some(map(repr, whole.class_names))}."
-        )
-    opened = classes.without(whole, options.exclude_classes)
+    is_new = preprocessing is None
+    opened = labels.with_names(read_source(source, options), options.class_names)
+    if is_new:
+        labels.require_keys_apply(opened, options)
+    opened = labels.without(opened, options.exclude_classes)
+    if is_new:
+        labels.require_one_class_a_label(opened, options)
+
     tests_itself = options.test_source.removeprefix(affnist.PREFIX) in ("", opened.name)
-    splits = _three_splits(opened, options, needs_test=tests_itself)
+    splits = three_splits(opened, options, needs_test=tests_itself)
     if not tests_itself:
         splits[TEST] = _examples_to_score(options.test_source, opened.class_names, options)
-    splits[TEST] = _limited(splits[TEST], options.test_limit)
-    classes.check_trainable(opened, splits, options)
-    splits, shapes, scale = survey(splits, options, foreign="" if tests_itself else TEST)
-    preprocessing = choose_geometry(shapes[TRAIN], scale, options)
-    if options.erase >= (side := min(preprocessing.height, preprocessing.width)):
-        raise UserError(
-            f"--config.data.erase must be less than the images' side, {side}; got {options.erase}."
-        )
+    if 0 < (n := options.test_limit) < len(test := splits[TEST]):
+        splits[TEST] = test.take(np.arange(n), f"the first {n:,} images of {test.description}")
+    labels.require_trainable(opened, splits)
+
+    splits, extents = _survey(splits, options)
+    if preprocessing is None:
+        own = [role for role in splits if tests_itself or role != TEST]
+        scale = _choose_scale({role: splits[role] for role in own}, extents, options)
+        preprocessing = _choose_geometry(splits[TRAIN].shapes, options).on_scale(scale)
+        if not tests_itself:
+            _require_on_scale(splits[TEST], extents[TEST], preprocessing)
     if check:
         check(preprocessing.shape, len(opened.class_names))
-    given = given_statistics(whole, preprocessing.channels, options)
-    _check_shapes(splits, shapes, preprocessing)
-    loaded = _as_splits(splits, shapes, preprocessing, options)
-    if ancestors is not None and (members := redrawn(loaded, ancestors, options)):
-        log.info(
-            "Drew the held-out images again, to keep out those that training uses or has used."
-        )
-        splits, shapes, identities = _regrouped(members, splits, shapes, loaded)
-        loaded = _as_splits(splits, shapes, preprocessing, options, identities)
+    given = _given_statistics(opened.name, preprocessing.channels, options) if is_new else {}
+    _require_fitting(splits.values(), preprocessing, options)
+
+    loaded = _as_splits(splits, preprocessing, options)
+    if ancestors is not None and (mended := redrawn(loaded, ancestors, options)):
+        splits |= {role: examples for role, (examples, _) in mended.items()}
+        loaded = _as_splits(splits, preprocessing, options)
+        for role in loaded.keys() & mended:
+            loaded[role].known_identities[None] = mended[role][1]
     if tests_itself and options.test_source.startswith(affnist.PREFIX):
-        originals = dataclasses.replace(splits[TEST], images=splits[TEST].images.stored)
-        transformed = affnist.transformed(originals, options)
-        loaded[TEST] = _load_to_score(transformed, preprocessing, options)
+        generated = {TEST: affnist.transformed(splits[TEST], options)}
+        loaded |= _as_splits(generated, preprocessing, options)
     for split in loaded.values():
         split.load()
-    preprocessing = with_statistics(preprocessing, loaded[TRAIN], given, options.normalise)
+    if is_new:
+        preprocessing = _with_statistics(preprocessing, loaded[TRAIN], given, options.normalise)
     return Dataset(
         opened.class_names, loaded[TRAIN], loaded.get(VALIDATION), loaded[TEST], preprocessing
     )
@@ -118,21 +118,25 @@ def open_evaluation(
     source: SourceLike,
     class_names: Sequence[str],
     preprocessing: Preprocessing,
-    options: Options = _DEFAULTS,
+    options: Options = DEFAULTS,
 ) -> Split:
     """The test split of ``source``, or all of it if it has no splits, as a trained model needs it.
 
-    Labels are positions in the model's ``class_names``, matched by name.
+    Labels are positions in the model's ``class_names``, matched by name. The ``options``
+    describe ``source``: their ``layout`` and ``pixel_range`` replace the preprocessing's.
 
     >>> arrays = {"x": np.zeros((3, 8, 8)), "y": ["cat", "dog", "cat"]}
     >>> split = hj.data.open_evaluation(arrays, ["dog", "cat"], hj.data.Preprocessing(32, 32, 3))
     >>> split.labels.tolist(), split.images.shape
     ([1, 0, 1], (3, 32, 32, 3))
     """
-    layout = options.layout or preprocessing.layout
-    options = dataclasses.replace(options, layout=layout, dtype=preprocessing.dtype)  # type: ignore[arg-type]
-    examples = _examples_to_score(source, class_names, options)
-    return _load_to_score(examples, preprocessing, options)
+    known: Any = {"layout": options.layout or preprocessing.layout, "dtype": preprocessing.dtype}
+    options = dataclasses.replace(options, **known)
+    if options.pixel_range:
+        preprocessing = preprocessing.on_scale(given_scale(options.pixel_range))
+    splits, extents = _survey({TEST: _examples_to_score(source, class_names, options)}, options)
+    _require_on_scale(splits[TEST], extents[TEST], preprocessing)
+    return _load_to_score(splits, preprocessing, options)
 
 
 def open_undivided(
@@ -140,13 +144,12 @@ def open_undivided(
 ) -> Split:
     """`open_evaluation` for the images that `open_dataset` draws its held-out splits from."""
     examples = _examples_to_score(source, class_names, options, (TRAIN, VALIDATION, TEST))
-    return _load_to_score(examples, preprocessing, options)
+    return _load_to_score(_survey({TEST: examples}, options)[0], preprocessing, options)
 
 
-def _load_to_score(examples: Examples, preprocessing: Preprocessing, options: Options) -> Split:
-    splits, shapes, _ = survey({TEST: examples}, options, scale_of(preprocessing))
-    _check_shapes(splits, shapes, preprocessing)
-    split = _as_splits(splits, shapes, preprocessing, options)[TEST]
+def _load_to_score(splits: _Splits, preprocessing: Preprocessing, options: Options) -> Split:
+    _require_fitting(splits.values(), preprocessing, options)
+    split = _as_splits(splits, preprocessing, options)[TEST]
     split.load()
     return split
 
@@ -164,124 +167,247 @@ def _examples_to_score(
         raise UserError(f"Name the source to transform, as in {affnist.PREFIX}{options.source}.")
     opened = read_source(source, options)
     if not set(opened.class_names) & {*class_names, *options.exclude_classes}:
-        opened = classes.with_names(opened, options.class_names)
+        opened = labels.with_names(opened, options.class_names)
     split = next(split for split in preferred if split in opened.splits)
     opened = dataclasses.replace(opened, splits={split: opened.splits[split]})
-    opened = classes.without(
-        opened, [n for n in options.exclude_classes if n in opened.class_names]
-    )
-    return classes.matched(opened, opened.splits[split], class_names, options)
+    opened = labels.without(opened, options.exclude_classes)
+    return labels.matched(opened, opened.splits[split], class_names, options)
 
 
-def _limited(examples: Examples, limit: int) -> Examples:
-    if not 0 < limit < len(examples):
-        return examples
-    return examples.take(np.arange(limit), f"the first {limit:,} images of {examples.description}")
+def _survey(splits: _Splits, options: Options) -> tuple[_Splits, _Extents]:
+    """A first pass over the images: the readable ones, with their shapes, and their extents."""
+    readable, extents, corrupt, cut = {}, {}, list[str](), []
+    for role, examples in splits.items():
+        images, rows = examples.images, examples.rows
+        if images.shape:
+            readable[role], extents[role] = examples, _enough_extents(examples)
+            continue
+        measure = partial(_measures, examples, options.skip_corrupt)
+        job = Job(measure, np.dtype((float, _COLUMNS)), options.workers)
+        table = cached(examples, "measures", partial(job.gather, examples, "Checking images"))
+        for index in np.flatnonzero(table[:, 0] == 0).tolist():  # Skipped by an earlier run.
+            table[index] = measure(index)
+        good = table[:, 0] > 0
+        corrupt += map(images.name, rows[~good])
+        if not good.any():
+            raise UserError(f"No image of {examples.description} can be read: {some(corrupt)}.")
+        cut += [(images.name(rows[i]), table[i, 6]) for i in np.flatnonzero(table[:, 3])]
+        readable[role] = dataclasses.replace(examples, shapes=table[:, :3].astype(int)).take(good)
+        distinct = np.unique(table[good, 4:], axis=0).tolist()
+        extents[role] = [Extent(KINDS[int(k)], low, high, bool(w)) for k, low, high, w in distinct]
+    if corrupt:
+        files = "file" if len(corrupt) == 1 else "files"
+        log.warning("Skipped %d corrupt %s: %s.", len(corrupt), files, some(corrupt, 10))
+    require_enough_bits(cut, options.dtype, options)
+    return readable, extents
 
 
-def _three_splits(source: Source, options: Options, needs_test: bool) -> dict[str, Examples]:
-    splits = dict(source.splits)
-    if len(splits) == 1:
-        splits = {TRAIN: splits.popitem()[1]}
-    if TRAIN not in splits:
-        raise UserError(f"{source.name} has validation and test splits, but no training split.")
-    if needs_test and options.test_on_validation:
-        use_validation_as_test(splits, source.name)
-    if needs_test and TEST not in splits:
-        splits[TRAIN], splits[TEST] = _make_test(splits[TRAIN], source.name, options)
-    train = splits[TRAIN]
-    fraction = 0 if VALIDATION in splits else options.validation_fraction
-    kept, held = hold_out(
-        train.labels, fraction, options.split_seed, Purpose.TRAINING, options.per_class
-    )
-    splits[TRAIN] = train.take(kept)
-    if len(held):
-        splits[VALIDATION] = train.take(held, f"a validation split held out of {source.name}")
-    if len(kept) + len(held) < len(train):
-        log.info("Training on a seeded subset of at most %d images a class.", options.per_class)
-    return splits
+def _measures(examples: Examples, skip_corrupt: bool, index: int) -> tuple[float, ...]:
+    try:
+        shape, (kind, low, high, whole), is_cut = examples.images.measure(examples.rows[index])
+    except UserError as error:
+        if skip_corrupt:
+            return (0,) * _COLUMNS
+        raise UserError(f"{error}\nTo skip such files: --config.data.skip_corrupt") from error
+    return *shape, is_cut, KINDS.index(kind), low, high, whole
 
 
-def _make_test(examples: Examples, name: str, options: Options) -> tuple[Examples, Examples]:
-    kept, held = hold_out(examples.labels, options.test_fraction, options.split_seed, Purpose.TEST)
-    if not len(held):
-        raise UserError(f"{name} has one image a class, which leaves none to test on. Add more.")
-    log.info(
-        "%s has no test split: made a seeded, stratified one from %d of its %d images.",
-        *(name, len(held), len(examples)),
-    )
-    return (
-        examples.take(kept, f"the training images of {name}"),
-        examples.take(held, f"a test split held out of {name}"),
-    )
+def _enough_extents(examples: Examples) -> list[Extent]:
+    """Of images with one shape and one type. A bright byte settles the scale of them all."""
+    if isinstance(examples.images, ArrayImages):
+        return [examples.images.extent]
+    extents = []
+    for row in examples.rows:
+        extents.append(examples.images.measure(row).extent)
+        if extents[-1].kind == "uint8" and extents[-1].high > 127:
+            break
+    return extents
 
 
-def _regrouped(
-    members: _Arrays, splits: dict[str, Examples], shapes: _Arrays, loaded: dict[str, Split]
-) -> tuple[dict[str, Examples], _Arrays, _Arrays]:
-    """The examples, shapes and identities of the splits, with the `redrawn` ``members``."""
-    parts = [
-        (splits[role].rows, splits[role].labels, shapes[role], loaded[role].identities())
-        for role in members
-    ]
-    rows, labels, all_shapes, all_identities = map(np.concatenate, zip(*parts, strict=True))
-    splits, shapes, identities = dict(splits), dict(shapes), {}
-    for role, chosen in members.items():
-        chosen = chosen[np.argsort(rows[chosen])]
-        splits[role] = dataclasses.replace(splits[role], rows=rows[chosen], labels=labels[chosen])
-        shapes[role], identities[role] = all_shapes[chosen], all_identities[chosen]
-    return {role: kept for role, kept in splits.items() if len(kept)}, shapes, identities
+def _title(examples: Examples) -> str:
+    return getattr(examples.images, "title", examples.description)
 
 
-def _check_shapes(
-    splits: dict[str, Examples], shapes: _Arrays, preprocessing: Preprocessing
+def _choose_scale(splits: _Splits, extents: _Extents, options: Options) -> Scale:
+    if options.dtype == "float32":
+        for images in {examples.images for examples in splits.values()}:
+            if isinstance(images, ArrayImages):
+                _report_rounding(images.array, images.title)
+        return Scale({})
+    if options.pixel_range:
+        return given_scale(options.pixel_range, (e for role in splits for e in extents[role]))
+    roles = sorted(splits, key=lambda role: role != TRAIN)
+    return conventional_scale([(_title(splits[role]), extents[role]) for role in roles])
+
+
+def _require_on_scale(
+    examples: Examples, found: list[Extent], preprocessing: Preprocessing
 ) -> None:
-    for split, examples in splits.items():
-        distinct, first = np.unique(shapes[split], axis=0, return_index=True)
-        for shape, row in zip(distinct.tolist(), examples.rows[first], strict=True):
-            name = examples.description if len(distinct) == 1 else examples.images.name(row)
-            require_fit(shape, preprocessing, name)
-    report_resizing(np.concatenate(list(shapes.values())), preprocessing)
+    if preprocessing.dtype == "uint8":
+        in_file = bool(examples.images.location)
+        preprocessing.scale.require_suited(found, len(examples), _title(examples), in_file)
 
 
-def _as_splits(
-    splits: dict[str, Examples],
-    shapes: _Arrays,
-    preprocessing: Preprocessing,
-    options: Options,
-    identities: _Arrays | None = None,
-) -> dict[str, Split]:
+def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:
+    """The size and channels for a model that trains on images of these ``shapes``."""
+    # The median is the size of any majority, and no few odd images can move it far.
+    size = options.image_size or np.sort(shapes[:, :2], axis=0)[(len(shapes) - 1) // 2].tolist()
+    height, width = size[0], size[-1]
+    content_size: tuple[int, ...] = ()
+    if options.canvas:
+        content_size = shrunk_to_fit(height, width, options.canvas)
+        height = width = options.canvas
+    if options.erase >= (side := min(height, width)):
+        raise UserError(
+            f"--config.data.erase must be less than the images' side, {side}; got {options.erase}."
+        )
+    return Preprocessing(
+        height,
+        width,
+        options.channels or int(shapes[:, 2].max()),
+        crop_fraction=options.crop_fraction,
+        content_size=content_size,
+        layout=options.layout,
+        dtype=options.dtype,
+        interpolation=options.interpolation or "bilinear",
+    )
+
+
+def _require_fitting(splits: Iterable[Examples], geometry: Preprocessing, options: Options) -> None:
+    """Refuses shapes that cannot be brought to the model's, and says how many others are."""
+    has_alpha = bool(options.channels) if options.alpha is None else options.alpha
+    full = geometry.height, geometry.width
+    size, total, resized, converted = geometry.content_size or full, 0, 0, 0
+    for examples in splits:
+        shapes, first, counts = np.unique(examples.shapes, True, return_counts=True, axis=0)
+        for shape, row, count in zip(shapes.tolist(), examples.rows[first], counts, strict=True):
+            name = examples.description if len(shapes) == 1 else examples.images.name(row)
+            require_fit(shape, geometry, name)
+            loses_band = shape[2] in (2, 4) and shape[2] != geometry.channels
+            if loses_band and not (has_alpha or options.allow_ambiguous):
+                raise UserError(
+                    f"There are {shape[2]} channels in {name}, but the model takes "
+                    f"{geometry.channels}.\nIf the last is alpha, set --config.data.alpha=True. "
+                    "Otherwise give as many channels as the model takes."
+                )
+            total += count
+            resized += count * (tuple(shape[:2]) not in (size, full))
+            converted += count * (shape[2] != geometry.channels)
+    if resized:
+        log.info(
+            "%d of %d images are resized and centre-cropped to %d×%d (data.image_size).",
+            *(resized, total, *size),
+        )
+    if converted:
+        kind = "grey" if geometry.channels == 1 else "colour"
+        log.info("%d of %d images are converted to %s.", converted, total, kind)
+
+
+def _as_splits(splits: _Splits, preprocessing: Preprocessing, options: Options) -> dict[str, Split]:
+    """Chooses between memory and a stream. Nothing is decoded yet."""
     image_bytes = math.prod(preprocessing.shape) * np.dtype(preprocessing.dtype).itemsize
-    to_decode = sum(len(e) for e in splits.values() if not _is_ready(e, preprocessing))
+    to_decode = sum(len(e) for e in splits.values() if not is_ready(e, preprocessing))
     is_large = options.stream is None and to_decode * image_bytes > _LARGE_BYTES
     is_cropped = options.resized_crop and TRAIN in splits
-    to_keep = sum(len(e) for split, e in splits.items() if not (is_cropped and split == TRAIN))
+    to_keep = sum(len(e) for role, e in splits.items() if not (is_cropped and role == TRAIN))
     room = room_for_images() - to_keep * image_bytes
     stream = bool(options.stream) or (is_large and room < 0)
-    originals = {}
+    readers = {role: Reader(e, preprocessing) for role, e in splits.items() if len(e)}
     if is_cropped:
-        is_decoded = bool(splits[TRAIN].images.location)
-        originals[TRAIN] = Originals(
-            splits[TRAIN],
-            shapes[TRAIN],
-            preprocessing,
-            reduce=is_decoded and not options.is_format_1,
-            room=room if is_decoded and not stream else 0,
-        )
-    return {
-        split: Split(
-            examples,
-            preprocessing,
-            stream=stream,
-            is_large=is_large,
-            originals=originals.get(split),
-            workers=options.workers,
-            identities=(identities or {}).get(split),
-        )
-        for split, examples in splits.items()
-    }
+        train, factors = splits[TRAIN], np.ones(len(splits[TRAIN]), int)
+        if train.images.location and options.reduced_decoding:
+            factors = reduction_factors(train.shapes, preprocessing)
+        depths = np.where(train.shapes[:, 2] == 3, 4, train.shapes[:, 2])  # Pillow pads RGB.
+        size = (train.shapes[:, :2].prod(axis=1, dtype=float) * depths / factors**2).sum()
+        keeps = train.images.location and not stream and size <= room
+        readers[TRAIN] = Reader(train, preprocessing, factors, {} if keeps else None)
+    return {role: Split(r, stream, is_large, options.workers) for role, r in readers.items()}
 
 
-def _is_ready(examples: Examples, preprocessing: Preprocessing) -> bool:
-    images = examples.images
-    return isinstance(images, ArrayImages) and leaves_unchanged(preprocessing, images.shape)
+def _given_statistics(source: str, channels: int, options: Options) -> dict[str, tuple[float, ...]]:
+    """Those of the options' ``mean`` and ``std`` that hold for this source."""
+    given = {key: value for key in ("mean", "std") if (value := getattr(options, key))}
+    owner = options.statistics_of
+    theirs = [key for key in given if owner and key not in options.fixed_statistics]
+    if not options.normalise:
+        if unused := [key for key in given if key not in theirs]:
+            raise UserError(
+                f"--config.data.{unused[0]} has no effect without --config.data.normalise=True. "
+                "Set that, or leave it out."
+            )
+        return {}
+    misfits = [key for key, value in given.items() if len(value) not in (1, channels)]
+    is_for_pixels = owner in PUBLISHED_STATISTICS and options.dtype != "uint8"
+    is_owner = theirs and user_path(source).resolve() == user_path(owner).resolve()
+    if theirs and (set(theirs) & set(misfits) or is_for_pixels or not is_owner):
+        log.info(
+            "Measuring the %s of %s: data.statistics_of says that the given values are for %s.",
+            *(" and ".join(theirs), source, owner),
+        )
+        given = {key: value for key, value in given.items() if key not in theirs}
+    if wrong := [key for key in misfits if key in given]:
+        raise UserError(
+            f"--config.data.{wrong[0]} has {len(given[wrong[0]])} numbers, but the images have "
+            f"{channels} channels. Give one for each, or () to measure it."
+        )
+    return given
+
+
+def _with_statistics(
+    geometry: Preprocessing, train: Split, given: dict[str, Any], normalise: bool
+) -> Preprocessing:
+    """Adds the ``given`` mean and deviation, and measures on ``train`` whichever is missing."""
+    is_unscaled = geometry.dtype == "float32"
+    if not is_unscaled and not normalise:
+        return geometry
+    if is_unscaled or len(given) < 2:
+        low, high, mean, std = _spread(train.sample())
+        if is_unscaled:
+            ranges = tuple(zip(low.tolist(), high.tolist(), strict=True))
+            geometry = dataclasses.replace(geometry, value_ranges=ranges)
+        else:
+            mean, std = (mean / 255).round(6), (std / 255).round(6)
+        std = np.where((low < high) & (std > 0), std, 1)  # A constant has no spread to divide by.
+        given = {"mean": mean.tolist(), "std": std.tolist()} | given
+    if normalise:
+        return dataclasses.replace(geometry, **given)
+    # Models start with weights for values that lie around zero, about 1 apart.
+    is_awkward = (low < high) & ((np.abs(mean) > 10 * std) | (std > 10) | (std < 0.01))
+    for channel in np.flatnonzero(is_awkward)[:1]:
+        log.warning(
+            "Channel %d has a mean of %g and a deviation of %g, which a model learns from badly. "
+            "Set --config.data.normalise=True.",
+            *(channel, mean[channel], std[channel]),
+        )
+    return geometry
+
+
+def _spread(batches: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Each channel's lowest value, highest, mean and deviation, in float64 and in one pass."""
+    count, lows, highs = 0, [], []
+    mean, squares = np.zeros(1), np.zeros(1)
+    for batch in filter(len, batches):
+        values = batch.reshape(-1, batch.shape[-1]).astype(np.float64, order="F")
+        lows.append(values.min(0))
+        highs.append(values.max(0))
+        # Deviations, not squares, are summed: a large offset would swamp those.
+        shift, share = values.mean(0) - mean, len(values) / (count + len(values))
+        squares = squares + len(values) * values.var(0) + count * share * shift**2
+        mean, count = mean + share * shift, count + len(values)
+    return np.min(lows, 0), np.max(highs, 0), mean, np.sqrt(squares / count)
+
+
+def _report_rounding(array: np.ndarray, name: str) -> None:
+    """Warns of a channel, on the last axis, that lies too far from zero for float32 to resolve."""
+    if np.can_cast(array.dtype, np.float32):
+        return
+    others = tuple(range(array.ndim - 1))
+    low, high = array.min(others).astype(float), array.max(others).astype(float)
+    step = np.spacing(np.maximum(-low, high).astype(np.float32))
+    is_blurred = (low < high) & (high - low < 256 * step)
+    for channel in np.flatnonzero(is_blurred)[:1]:
+        log.warning(
+            "Channel %d of %s goes from %r to %r, where float32 has steps of %g. Subtract its "
+            "offset.",
+            *(channel, name, float(low[channel]), float(high[channel]), step[channel]),
+        )

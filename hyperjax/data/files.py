@@ -1,14 +1,20 @@
-"""Finding image files among whatever else a folder holds."""
+"""Paths, the image files in a folder, digests, and the wording of what goes wrong."""
 
+import contextlib
 import functools
+import hashlib
+import logging
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hyperjax.data.messages import log, reading, some
+import numpy as np
+
 from hyperjax.errors import UserError
+
+log = logging.getLogger("hyperjax")
 
 _JUNK = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 # Pillow recognises these, but hands them to another program or cannot decode them.
@@ -115,3 +121,42 @@ def _formats_by_extension() -> dict[str, str]:
     registered = Image.registered_extensions() | {".mpo": "JPEG"}
     decoded = Image.OPEN.keys() - _NOT_DECODED
     return {extension: name for extension, name in registered.items() if name in decoded}
+
+
+def digest(parts: Iterable[object]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        is_array = isinstance(part, np.ndarray)
+        state.update(np.ascontiguousarray(part).data if is_array else ascii(part).encode())
+    return state.hexdigest()[:24]
+
+
+def file_version(file: str) -> tuple[int, ...]:
+    """A file's size and the times of its last changes; nothing if it is missing."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 - a Path for each of a million files is slow.
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def some(names: Iterable[object], most: int = 3) -> str:
+    """The first few of ``names``, and a count of the rest."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+@contextlib.contextmanager
+def reading(name: object, kind: str, remedy: str = "Copy or download it again.") -> Iterator[None]:
+    """Blames the file ``name`` for a parser's failure: damage raises errors of every type."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"Cannot read {name} as {kind}: {first_line(error)}. {remedy}") from error

@@ -1,5 +1,6 @@
 """What a user hands a trained model, prepared just as a test split is."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,16 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyperjax.data.decoding import decode, is_cut, report_cut
-from hyperjax.data.files import existing, find_images, is_image, user_path, walk
-from hyperjax.data.guesses import axes
-from hyperjax.data.layout import as_batch, channels_last
-from hyperjax.data.numpy_files import is_npy, read_npy
-from hyperjax.data.options import DEFAULTS, Options
-from hyperjax.data.pixels import as_bytes, extent_of
-from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, scale_of
+from hyperjax.data.arrays import RGBA, as_batch, channels_last, is_npy, layout_of, read_npy
+from hyperjax.data.files import existing, find_images, is_image, some, user_path, walk
+from hyperjax.data.images import content_of, decode, is_deep_colour, require_enough_bits, upright
+from hyperjax.data.options import DEFAULTS, Options, is_series
+from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, scaled
+from hyperjax.data.scale import Extent, given_scale
 from hyperjax.data.sources.arrays import read_examples
-from hyperjax.data.values import require_finite
+from hyperjax.errors import UserError
 
 
 class Input(NamedTuple):
@@ -32,24 +31,24 @@ def read_images(
     """Examples in the preprocessing's ``dtype`` and ``shape``, behind a batch axis.
 
     ``images`` is one array with a batch axis, or a sequence of paths, Pillow images and arrays.
+    The ``layout`` and ``pixel_range`` of ``options`` describe them, if they differ from training's.
 
     >>> images = [np.ones((60, 80, 3)), np.zeros((28, 28), np.uint8)]
     >>> batch = hj.data.read_images(images, hj.data.Preprocessing(28, 28, 1))
     >>> batch.shape, batch[:, 0, 0, 0].tolist()
     ((2, 28, 28, 1), [255, 0])
     """
-    scale = scale_of(preprocessing)
-    fitted, seen = [], []
-    for pixels, name, in_file in _pieces(images, preprocessing):
-        if scale.keeps_values:
-            converted = pixels.astype(np.float32)
-        else:
-            extent = extent_of(pixels, name)
-            chosen = scale.range_for(extent, name, in_file)
-            seen.append((name, extent, chosen))
-            converted = as_bytes(pixels, {extent.kind: chosen})
+    preprocessing = _described(preprocessing, options)
+    fitted, found = [], dict[bool, list[tuple[str, Extent]]]()
+    for batch, name, in_file in _batches(images, preprocessing, options):
+        extent = Extent.of(batch)
+        found.setdefault(in_file, []).append((name, extent))
+        converted = np.asarray(scaled(batch, preprocessing, name, None if in_file else extent))
         fitted += [fit(image, preprocessing, name) for image in converted]
-    scale.review(seen)
+    for in_file, members in found.items() if preprocessing.dtype == "uint8" else ():
+        names, extents = zip(*members, strict=True)
+        count = len(fitted) if len(found) == 1 else len(names)
+        preprocessing.scale.require_suited(extents, count, some(names), in_file)
     return np.array(fitted, preprocessing.dtype).reshape(-1, *preprocessing.shape)
 
 
@@ -57,68 +56,86 @@ def find_inputs(
     given: str, preprocessing: Preprocessing, options: Options = DEFAULTS
 ) -> list[Input]:
     """The examples in a file, or in the files of a folder."""
-    path = existing(given)
+    path, preprocessing = existing(given), _described(preprocessing, options)
     files = list(walk(path)) if path.is_dir() else []
     if any(map(is_npy, files)) and (preprocessing.is_series or not any(map(is_image, files))):
         return [Input(str(path / file), path / file) for file in files if is_npy(file)]
     if path.suffix.lower() == ".npz":
         batches = {f"{path}:{key}": array for key, array in read_examples(path).items()}
-    elif is_npy(path.name) and axes.is_batch((array := read_npy(path)).shape, preprocessing):
+    elif is_npy(path.name) and _is_batch((array := read_npy(path)).shape, preprocessing):
         batches = {str(path): array}
     else:
         return [Input(str(file), file) for file in find_images(path)]
     found = []
     for name, batch in batches.items():
-        first = _arranged(batch, preprocessing, name)[0]
+        first = _arranged(batch, preprocessing, options, name)[0]
         require_fit(first.shape, preprocessing, name)
         found += [Input(f"{name}[{index}]", example) for index, example in enumerate(batch)]
     return found
 
 
-def _pieces(images: Any, preprocessing: Preprocessing) -> Iterator[tuple[np.ndarray, str, bool]]:
-    """Batches that each take one range, with their names, and whether they come from files.
-
-    Each image is one, so that its neighbours cannot change how it is read.
-    """
-    if not hasattr(images, "shape"):
-        single = isinstance(images, str) or not isinstance(images, Iterable)
-        yield from _listed([images] if single else images, preprocessing)
-    elif images.shape[:1] != (0,):
-        axes.require_batch(images.shape, preprocessing)
-        batch = _arranged(images, preprocessing, "images")
-        if preprocessing.pixel_ranges:
-            yield from ((image[None], f"images[{i}]", False) for i, image in enumerate(batch))
-        else:  # Floats take no range, and format 1 took one for a whole array.
-            yield batch, "images", False
+def _described(preprocessing: Preprocessing, options: Options) -> Preprocessing:
+    if options.layout and is_series(options.layout) == preprocessing.is_series:
+        preprocessing = dataclasses.replace(preprocessing, layout=options.layout)
+    if options.pixel_range:
+        preprocessing = preprocessing.on_scale(given_scale(options.pixel_range))
+    return preprocessing
 
 
-def _listed(
-    images: Iterable[Any], preprocessing: Preprocessing
+def _is_batch(shape: tuple[int, ...], preprocessing: Preprocessing) -> bool:
+    """Whether a file's array holds many of a model's examples, and not one."""
+    if len(shape) != 3:
+        return len(shape) > 3
+    if preprocessing.layout:
+        return len(preprocessing.layout) == 3
+    return preprocessing.channels == 1 and shape[2] > RGBA
+
+
+def _batches(
+    images: Any, preprocessing: Preprocessing, options: Options
 ) -> Iterator[tuple[np.ndarray, str, bool]]:
+    """Each array or file with channels last, its name, and whether it is an image file."""
     from PIL import Image
 
-    cut = []
-    for index, image in enumerate(images):
+    if hasattr(images, "shape"):
+        if len(images.shape) == 3 and images.shape[2] <= RGBA and len(preprocessing.layout) != 3:
+            raise UserError(
+                f"It is ambiguous whether an array of shape {images.shape} is one image or a batch "
+                "of narrow grey ones. Put one image in a list."
+            )
+        if images.shape[:1] != (0,):
+            yield _arranged(images, preprocessing, options, "images"), "images", False
+        return
+    cut, is_single = [], isinstance(images, str) or not isinstance(images, Iterable)
+    for index, image in enumerate([images] if is_single else images):
         is_path = isinstance(image, str | os.PathLike)
         name = str(image) if is_path else f"images[{index}]"
-        image = user_path(image) if is_path else image
-        if is_path and is_npy(name):
-            image = read_npy(image)
-        if isinstance(image, Path | Image.Image):
-            pixels = decode(image, name)
-            require_finite(pixels, name)
+        if isinstance(image, Image.Image):
+            yield upright(image, name)[None], name, True
+        elif is_path and not is_npy(name):
+            content = content_of(user_path(image))
+            pixels = np.asarray(decode(content, name))
+            if is_deep_colour(content, name):
+                cut.append((name, pixels.max()))
             yield pixels[None], name, True
-            # A pipe can be read only once.
-            if isinstance(image, Path) and image.is_file() and is_cut(image, name):
-                cut.append(name)
         else:
-            yield _arranged(image, preprocessing, name, is_one=True), name, False
-    report_cut(cut)
+            array = read_npy(user_path(image)) if is_path else image
+            yield _arranged(array, preprocessing, options, name, is_one=True), name, False
+    require_enough_bits(cut, preprocessing.dtype, options)
 
 
 def _arranged(
-    given: Any, preprocessing: Preprocessing, name: str, is_one: bool = False
+    given: Any, preprocessing: Preprocessing, options: Options, name: str, is_one: bool = False
 ) -> np.ndarray:
-    batch = as_batch([given] if is_one else given, name, preprocessing.layout)
-    require_finite(batch[0] if is_one else batch, name)
-    return channels_last(batch, axes.for_model(batch.shape, name, preprocessing), name)
+    """A batch with channels last. Its layout is the run's own, unless only another one fits."""
+    layout, channels = preprocessing.layout, preprocessing.channels
+    batch = as_batch(given, name, layout, is_one)
+    shape = batch.shape
+    fits = len(layout) == len(shape) and ("C" not in layout or shape[layout.index("C")] == channels)
+    if fits or preprocessing.is_series:
+        return channels_last(batch, layout, name)
+    if len(shape) == 4 and shape[3] == channels and (layout or channels not in (1, 3)):
+        return batch
+    if len(shape) == 4 and shape[1] == channels and shape[3] > RGBA:
+        return channels_last(batch, "NCHW", name)
+    return channels_last(batch, layout_of(shape, name, options.allow_ambiguous), name)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from hyperjax import schema
@@ -190,32 +191,26 @@ class Options(schema.Section):
             flags = " ".join(f"--config.data.{key}={shlex.quote(str(off[key]))}" for key in used)
             raise UserError(f"data.{' and data.'.join(used)} cannot apply to {data}. Set {flags}")
 
-    @property
-    def is_stored(self) -> bool:
-        """Whether a run has begun with these, so that they cannot be mended."""
-        return isinstance(self, RunOptions)
-
-    @property
-    def is_format_1(self) -> bool:
-        """Whether the data is for a run of format 1, and is read by the rules that it had."""
-        return False
-
-
-@dataclasses.dataclass(frozen=True)
-class RunOptions(Options):
-    """The options of a stored run, with the scale of its `Preprocessing`, which stays as it is."""
-
-    pixel_ranges: tuple[tuple[str, float, float], ...] = dataclasses.field(
-        default=(), compare=False
-    )
-
-    @property
-    def is_format_1(self) -> bool:
-        return not self.pixel_ranges and self.dtype == "uint8"
-
 
 def is_series(layout: str) -> bool:
     return "T" in layout
 
 
 DEFAULTS = Options()
+
+
+def with_own_statistics(options: Options, overridden: Collection[str]) -> Options:
+    """Fixes a ``mean`` or ``std`` that the user put in place of a config's.
+
+    The config's ``statistics_of`` does not speak of it. ``overridden`` names fields of the options.
+    """
+    if not options.statistics_of:
+        return options
+    published = PUBLISHED_STATISTICS.get(options.statistics_of, {})
+    fixed = set(options.fixed_statistics)
+    for key in ("mean", "std"):
+        value = getattr(options, key)
+        is_override = key in overridden and "statistics_of" not in overridden
+        if value and (is_override or value != published.get(key, value)):
+            fixed.add(key)
+    return dataclasses.replace(options, fixed_statistics=tuple(sorted(fixed)))

@@ -1,22 +1,25 @@
-"""From an image of any size to a model's input."""
+"""From a stored image of any type and size to a model's input."""
 
 import dataclasses
 import math
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from hyperjax.data.decoding import Pixels, decode, shape_of
-from hyperjax.data.guesses.scale import NO_SCALE, Scale
-from hyperjax.data.layout import is_series
+from hyperjax.data.images import Pixels, shape_of, upright
+from hyperjax.data.options import is_series
+from hyperjax.data.scale import BYTE, Extent, Scale
 from hyperjax.errors import UserError
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 _LEAST_AREA, _MOST_STRETCH = 0.08, 4 / 3  # Of a random crop.
+_PLOT_SIZE, _MARGIN = (128, 96), 3
+_COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +30,16 @@ class Preprocessing:
     ``width`` steps and a ``height`` of 1, and is never resized.
 
     Attributes:
-        mean: One number, or one a channel, for pixels in [0, 1], or for floats as they are.
+        mean: One number, or one a channel, for pixels in [0, 1], or for unscaled floats.
         std: Likewise.
         crop_fraction: Below 1, only that much of the centre is kept.
         content_size: If given, the image is brought to this height and width instead, and centred
             on black. An image that already has the full size is taken as it is.
         pixel_ranges: For each kind of number in the training data, its name and the values of
-            black and white. A run of format 1 has none, nor has one on floats as they are.
+            black and white. Unscaled float32 has none.
         clips: ``data.pixel_range`` gave those, so values outside them are clipped without a word.
         layout: The training data's ``data.layout``.
-        dtype: "uint8" for pixels, or "float32" for values as they are.
+        dtype: "uint8" for pixels, or "float32" for unscaled values.
         value_ranges: For such values, each channel's lowest and highest in training.
         interpolation: How an image is resized: "bilinear" or "bicubic".
 
@@ -77,12 +80,22 @@ class Preprocessing:
             return self.width, self.channels
         return self.height, self.width, self.channels
 
+    @property
+    def scale(self) -> Scale:
+        """How stored values become bytes."""
+        return Scale({kind: (black, white) for kind, black, white in self.pixel_ranges}, self.clips)
+
+    def on_scale(self, scale: Scale) -> "Preprocessing":
+        """The same, with another way from stored values to bytes."""
+        ranges = tuple((kind, *limits) for kind, limits in scale.ranges.items())
+        return dataclasses.replace(self, pixel_ranges=ranges, clips=scale.clips)
+
     def unnormalised(self) -> "Preprocessing":
         """Without what was measured on the training split, which changes no example of a split."""
         return dataclasses.replace(self, mean=(0.0,), std=(1.0,), value_ranges=())
 
     def as_values(self, examples: Array) -> Array:
-        """A split's examples in float32: bytes as pixels in [0, 1], and floats as they are."""
+        """A split's examples in float32: bytes as pixels in [0, 1], and floats unscaled."""
         values = examples.astype(np.float32)
         return values / 255 if self.dtype == "uint8" else values
 
@@ -99,10 +112,16 @@ class Preprocessing:
         return (jnp.asarray(pixels) - mean) / std
 
 
-def scale_of(preprocessing: Preprocessing) -> Scale:
+def scaled(image: Pixels, preprocessing: Preprocessing, name: str, extent: Extent | None) -> Pixels:
+    """Stored values in the preprocessing's ``dtype``. An ``extent`` is their whole array's."""
     if preprocessing.dtype == "float32":
-        return NO_SCALE
-    return Scale.of(preprocessing.pixel_ranges, preprocessing.clips)
+        return np.asarray(image, np.float32)
+    scale = preprocessing.scale
+    is_bytes = not isinstance(image, np.ndarray) or image.dtype == np.uint8
+    if is_bytes and scale.ranges.get("uint8", BYTE) == BYTE:
+        return image
+    array = np.asarray(image)
+    return scale.to_bytes(array, extent or Extent.of(array), name, in_file=extent is None)
 
 
 def leaves_unchanged(preprocessing: Preprocessing, shape: tuple[int, ...] | None) -> bool:
@@ -117,6 +136,8 @@ def fit(
     random: np.random.Generator | None = None,
 ) -> np.ndarray:
     """One image at the preprocessing's shape: its centre, or a ``random`` resized crop."""
+    from PIL import Image
+
     require_fit(shape_of(image), preprocessing, name)
     if preprocessing.is_series:
         return np.asarray(image)[0]
@@ -129,7 +150,8 @@ def fit(
         box = _centre_box(shape, width / height, preprocessing.crop_fraction)
     else:
         box = _random_box(shape, width / height, random)
-    image = _resized(image, box, height, width, preprocessing.interpolation)
+    method = Image.Resampling[preprocessing.interpolation.upper()]
+    image = _by_pillow(image, lambda picture: picture.resize((width, height), method, box))
     if not preprocessing.content_size:
         return image
     canvas = np.zeros(preprocessing.shape, image.dtype)
@@ -138,12 +160,17 @@ def fit(
     return canvas
 
 
-def most_shrinkage(shapes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """By how much images of these ``shapes`` may shrink before any random crop is enlarged."""
+def reduction_factors(shapes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """By which of JPEG's factors images of these ``shapes`` may shrink, and no crop be enlarged."""
     height, width = preprocessing.content_size or preprocessing.shape[:2]
     least_area = _LEAST_AREA * shapes[:, 0] * shapes[:, 1]
     drawn = np.sqrt(least_area / (_MOST_STRETCH * height * width))
-    return np.min([drawn, shapes[:, 0] / height, shapes[:, 1] / width], axis=0)
+    most = np.min([drawn, shapes[:, 0] / height, shapes[:, 1] / width], axis=0)
+    return 2 ** np.searchsorted([2, 4, 8], most, side="right")
+
+
+def reduced(image: Pixels, factor: int) -> Pixels:
+    return _by_pillow(image, lambda picture: picture.reduce(factor))
 
 
 def shrunk_to_fit(height: int, width: int, side: int) -> tuple[int, int]:
@@ -178,7 +205,7 @@ def _with_channels(image: Pixels, channels: int, name: str) -> Pixels:
         return image
     image = np.asarray(image)
     if given in (2, 4):
-        return _with_channels(decode(Image.fromarray(image), name), channels, name)
+        return _with_channels(upright(Image.fromarray(image), name), channels, name)
     if given == 1:
         return image.repeat(3, axis=2)
     return np.atleast_3d(np.asarray(Image.fromarray(image).convert("L")))
@@ -203,16 +230,28 @@ def _random_box(shape: tuple[int, ...], aspect: float, random: np.random.Generat
     return _centre_box(shape, aspect, 1)
 
 
-def _resized(image: Pixels, box: Box, height: int, width: int, interpolation: str) -> np.ndarray:
+def _by_pillow(image: Pixels, change: Callable[[Any], Any]) -> np.ndarray:
+    """Pillow's ``change`` of an image with any number of channels."""
     from PIL import Image
 
-    method = Image.Resampling[interpolation.upper()]
-
-    def resize(picture: Image.Image) -> np.ndarray:
-        return np.asarray(picture.resize((width, height), method, box))
-
     if not isinstance(image, np.ndarray):
-        return resize(image)
+        return np.asarray(change(image))
     if image.shape[2] == 3 and image.dtype == np.uint8:
-        return resize(Image.fromarray(image))
-    return np.dstack([resize(Image.fromarray(plane)) for plane in np.moveaxis(image, 2, 0)])
+        return np.asarray(change(Image.fromarray(image)))
+    return np.dstack([change(Image.fromarray(plane)) for plane in np.moveaxis(image, 2, 0)])
+
+
+def as_picture(example: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """An example as uint8, to look at. A series becomes a plot of its first channels."""
+    from PIL import Image, ImageDraw
+
+    pixels = np.clip(preprocessing.as_pixels(preprocessing.as_values(example)), 0, 1)
+    if not preprocessing.is_series:
+        return np.rint(255 * pixels).astype(np.uint8)
+    width, height = _PLOT_SIZE
+    picture = Image.new("RGB", _PLOT_SIZE, "white")
+    across = np.linspace(0, width - 1, len(pixels))
+    for channel, colour in zip(pixels.T, _COLOURS, strict=False):
+        down = _MARGIN + (1 - channel) * (height - 1 - 2 * _MARGIN)
+        ImageDraw.Draw(picture).line(np.stack([across, down], 1).ravel().tolist(), colour)
+    return np.asarray(picture)

@@ -2,8 +2,28 @@
 
 from typing import Any
 
+from hyperjax.data import are_named_as_splits
+
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    if stored["format_version"] < 2:
-        stored = stored | {"preprocessing": {"pixel_ranges": ()} | stored["preprocessing"]}
-    return stored
+    """Writes out, as keys of today, the rules by which an earlier format read its data.
+
+    They go into ``inherited``, and so are no change to the config that the run resumes with.
+    """
+    if stored["format_version"] >= 3:
+        return stored
+    config, preprocessing = stored["config"], stored["preprocessing"]
+    keys = {"allow_ambiguous": True, "exact_labels": True}
+    if stored["format_version"] == 1:
+        # It stored no scale, shrank no file as it decoded it, and knew fewer names of splits.
+        preprocessing = {"pixel_ranges": [["uint16 file", 0, 65535]], "clips": True} | preprocessing
+        keys["reduced_decoding"] = False
+        keys["folders_are_classes"] = are_named_as_splits(stored["class_names"])
+    elif deep := [r[1:] for r in preprocessing["pixel_ranges"] if r[1:] not in ([0, 1], [0, 255])]:
+        # It read a type of number that training did not have on training's own scale.
+        ranges = [*preprocessing["pixel_ranges"], ["other", *deep[0]]]
+        preprocessing = preprocessing | {"pixel_ranges": ranges}
+    if config["data"]["statistics_of"] == "asl":  # The packaged config now gives them for any data.
+        config = config | {"data": config["data"] | {"statistics_of": ""}}
+    inherited = stored.get("inherited", {}) | keys
+    return stored | {"config": config, "preprocessing": preprocessing, "inherited": inherited}

@@ -116,10 +116,9 @@ def test_numbers_name_their_classes_in_numeric_order(opened):
     assert_is_clean(dataset)
 
 
-def test_labels_that_could_start_at_0_or_1_are_called_ambiguous(opened, caplog):
-    opened(changed(labels=lambda y: y + 1) | {"class_names": list("abcde")})
-    assert "ambiguous whether the labels" in caplog.text
-    assert "--config.data.first_label" in caplog.text
+def test_labels_that_could_start_at_0_or_1_are_called_ambiguous(opened):
+    with refused("ambiguous whether the labels", "--config.data.first_label"):
+        opened(changed(labels=lambda y: y + 1) | {"class_names": list("abcde")})
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -168,7 +167,10 @@ def test_the_layout_key_says_what_the_axes_are(layout, shape, axes, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("shape", [(9, 9, 12), (1, 128, 4), (2, 64, 3), (8, 6, 16), (20, 20, 30)])
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 9, 12), (12, 9, 9), (1, 128, 4), (1, 128, 6), (2, 64, 3), (8, 6, 16), (20, 20, 30)],
+)
 def test_a_shape_that_fits_two_layouts_is_refused(shape):
     with refused("x in", shape, "--config.data.layout"):
         open_dataset(dict(zip("xy", examples(12, shape), strict=True)))
@@ -176,12 +178,27 @@ def test_a_shape_that_fits_two_layouts_is_refused(shape):
 
 @pytest.mark.parametrize(
     ("shape", "read_as"),
-    [((1, 128, 6), "NCHW"), ((2, 8, 8), "NCHW"), ((12, 9, 9), "NHWC"), ((3, 32, 32), "")],
+    [((2, 8, 8), (8, 8, 2)), ((9, 9, 6), (9, 9, 6)), ((3, 32, 32), (32, 32, 3))],
 )
-def test_a_likely_layout_is_taken_with_a_warning_unless_it_is_the_only_one(shape, read_as, caplog):
-    open_dataset(dict(zip("xy", examples(12, shape), strict=True)))
-    assert ("--config.data.layout" in caplog.text) == bool(read_as)
-    assert read_as in caplog.text.partition("Set")[0]
+def test_channels_are_the_shorter_axis_of_a_square_image(shape, read_as, caplog):
+    dataset = open_dataset(dict(zip("xy", examples(12, shape), strict=True)))
+    assert dataset.preprocessing.shape == read_as
+    assert "layout" not in caplog.text
+
+
+@pytest.mark.parametrize(("bands", "channels"), [(4, 3), (4, 1), (2, 1), (2, 3)])
+def test_a_band_is_alpha_only_if_the_user_says_so(bands, channels):
+    images, labels = examples(12, (8, 6, bands))
+    images[..., -1] = 0
+    arrays = {"x": images, "y": labels}
+    with refused(f"{bands} channels", "--config.data.alpha"):  # As init_from sets the keys.
+        open_dataset(arrays, Options(channels=channels, alpha=False))
+    dataset = open_dataset(arrays, Options(channels=channels))
+    assert (dataset.train.images == 255).all()
+    with refused(f"{bands} channels", "--config.data.alpha"):
+        open_evaluation(arrays, "012", dataset.preprocessing)
+    scored = open_evaluation(arrays, "012", dataset.preprocessing, Options(alpha=True))
+    assert (scored.images == 255).all()
 
 
 def test_a_layout_must_suit_the_array():
@@ -214,9 +231,13 @@ def test_a_mark_for_no_label_is_not_a_class(opened, labels, marker, name):
 
 
 @pytest.mark.parametrize("marker", [float("nan"), "None", "<NA>", -1])
-def test_a_name_that_looks_like_a_missing_one_is_reported(opened, marker, caplog):
-    opened(with_unlabelled(NAMES.take, marker))
-    assert f"exclude_classes=\"('{marker}',)" in caplog.text
+def test_a_name_that_looks_like_a_missing_one_is_refused(opened, marker):
+    arrays = with_unlabelled(NAMES.take, marker)
+    with refused(f"exclude_classes=\"('{marker}',)", "exact_labels"):
+        opened(arrays)
+    assert_is_clean(
+        open_dataset(arrays, Options(validation_fraction=0, exclude_classes=str(marker)))
+    )
 
 
 def test_a_list_of_classes_settles_what_minus_one_is(opened, caplog):

@@ -88,13 +88,14 @@ def test_a_seeded_subset_has_exactly_that_many_a_class():
     assert not set(members(first.train)) & set(members(first.validation))
 
 
-def test_classes_are_left_out_of_every_split_and_an_absent_one_is_a_warning(caplog):
+def test_classes_are_left_out_of_every_split_and_an_absent_one_is_refused():
     arrays = UNEVEN | {"class_names": list("ABC")}
-    dataset = open_dataset(arrays, Options(exclude_classes=("B", "Z")))
+    dataset = open_dataset(arrays, Options(exclude_classes="B"))
     assert dataset.class_names == ("A", "C")
     for split in (dataset.train, dataset.validation, dataset.test):
         np.testing.assert_array_equal(2 * split.labels, UNEVEN["y"][members(split)])
-    assert "no class 'Z'" in caplog.text
+    with refused("no class 'Z'", "'A', 'B', 'C'", "--config.data.exclude_classes"):
+        open_dataset(arrays, Options(exclude_classes=("B", "Z")))
     with refused("exclude_classes", "leaves nothing"):
         open_dataset(arrays, Options(exclude_classes=list("ABC")))
 
@@ -214,9 +215,11 @@ def test_given_statistics_hold_only_for_their_own_data(tmp_path):
     np.savez(path := tmp_path / "mine.npz", **arrays)
     copy = arrays | {"class_names": formats.CIFAR10}
     assert mean(arrays) == mean(path, statistics_of=path) == given["mean"]
-    assert mean(copy, statistics_of="tfds:cifar10") == given["mean"]
+    assert mean(copy, statistics_of="tfds:cifar10") == mean(arrays, mean=())
     assert mean(arrays, statistics_of="tfds:cifar10") == mean(arrays, mean=()) != given["mean"]
-    assert mean(arrays, normalise=False) == (0,)
+    assert mean(arrays, normalise=False, statistics_of="tfds:cifar10") == (0,)
+    with refused("--config.data.mean", "--config.data.normalise"):
+        mean(arrays, normalise=False)
     with refused("--config.data.mean", "3 numbers"):
         mean(UNEVEN)
 
@@ -255,6 +258,17 @@ def test_preprocessing_survives_json():
 def test_a_bad_option_is_named(key, value):
     with refused(f"--config.data.{key} must be", repr(value)):
         Options(**{key: value})
+
+
+def test_only_keys_that_describe_data_may_differ_in_evaluation():
+    options = Options(layout="NCHW", pixel_range=(0, 9), class_column="kind", flip=0.5)
+    assert options.for_evaluation(layout="NHWC") == Options(
+        layout="NHWC", class_column="kind", flip=0.5
+    )
+    with refused("data.pixelrange", "'pixel_range'"):
+        options.for_evaluation(pixelrange=(0, 1))
+    with refused("data.flip"):
+        options.for_evaluation(flip=0)
 
 
 def test_class_names_that_cannot_apply_are_refused():

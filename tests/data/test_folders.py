@@ -95,13 +95,12 @@ def test_splits_with_no_class_folders_are_not_classes_unless_a_key_says_so(tmp_p
     ("outer", "inner"),
     [(("学習", "評価"), ("ant", "bee", "cat")), ("ab", ("train", "val", "test"))],
 )
-def test_folders_that_hold_the_same_subfolders_are_reported(tmp_path, outer, inner, caplog):
+def test_folders_that_hold_the_same_subfolders_are_ambiguous(tmp_path, outer, inner):
     for name in outer:
         write_folder(tmp_path / name, *TEST, inner)
-    open_dataset(tmp_path, Options(folders_are_classes=True))
-    assert "each holds" not in caplog.text
-    open_dataset(tmp_path)
-    assert "each holds" in caplog.text
+    assert open_dataset(tmp_path, Options(folders_are_classes=True)).class_names == tuple(outer)
+    with refused("each holds", "--config.data.folders_are_classes"):
+        open_dataset(tmp_path)
 
 
 def test_junk_changes_nothing_and_other_files_are_mentioned(root, caplog):
@@ -146,13 +145,23 @@ def test_asl_as_it_is_published_has_its_unlabelled_test_folder_ignored(tmp_path,
     assert "has no labels" in caplog.text
 
 
-def test_mixed_sizes_and_grey_among_colour_take_the_commonest_size(root, caplog):
+def test_mixed_sizes_and_grey_among_colour_take_the_size_of_most(root, caplog):
     wide = np.zeros((16, 36), np.uint8)
     wide[:, 9:27] = 200
     write_image(root / "test" / "cat" / "wide.png", wide)
     test = open_dataset(root).test
     np.testing.assert_array_equal(test.images[-1], np.full((8, 6, 3), 200))
     assert "1 of 22 images are resized and centre-cropped to 8×6" in caplog.text
+
+
+@pytest.mark.parametrize("odd", [[(18, 120)] * 3, [(18, 120), (400, 30), (5, 5)], [(300, 300)] * 3])
+def test_a_few_odd_images_do_not_set_the_size_of_all(tmp_path, odd):
+    shapes = [(60 + index, 80 + index) for index in range(21)] + odd
+    for index, shape in enumerate(shapes):
+        write_image(tmp_path / "train" / "ab"[index % 2] / f"{index}.png", examples(1, shape)[0])
+    write_folder(tmp_path / "test", *examples(2, classes=2), "ab")
+    height, width, _ = open_dataset(tmp_path, WHOLE).preprocessing.shape
+    assert 68 <= height <= 72 and 88 <= width <= 92
 
 
 def test_layouts_that_cannot_be_read_are_refused(tmp_path):
@@ -241,7 +250,7 @@ def test_a_changed_file_is_noticed_and_replaces_its_cache(root, home):
 
 def test_a_damaged_or_unwritable_cache_does_no_harm(root, home, monkeypatch, caplog):
     open_dataset(root, WHOLE)
-    entries = list((home / "cache").rglob("*.npz"))
+    entries = list((home / "cache").rglob("*.db"))
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:-30])
     assert_is_clean(open_dataset(root, WHOLE))

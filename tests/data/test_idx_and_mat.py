@@ -39,9 +39,8 @@ def test_idx_folders(tmp_path, spellings, inside):
 
 def test_emnist_is_said_to_be_transposed_and_the_layout_turns_it(tmp_path, caplog):
     stored = {f"emnist-digits-{s}": (x.transpose(0, 2, 1), y) for s, (x, y) in GREY.items()}
-    open_dataset(formats.write_idx(tmp_path, stored))
-    assert "--config.data.layout=NWH" in caplog.text
-    caplog.clear()
+    with refused("transposed", "--config.data.layout=NWH"):
+        open_dataset(formats.write_idx(tmp_path, stored))
     assert_holds(open_dataset(tmp_path, Options(layout="NWH")).test, *GREY["test"])
     assert not caplog.text
 

@@ -1,16 +1,15 @@
 """What is kept in memory, and what is decoded at a reduced size."""
 
-import dataclasses
-import os
+import types
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image, ImageOps
 
-from hyperjax.data import Options, Preprocessing, dataset, memory, open_dataset, read_images
-from hyperjax.data.options import RunOptions
-from hyperjax.data.preprocessing import _random_box, fit, most_shrinkage
-from hyperjax.data.sampling import Purpose, generator
+from hyperjax.data import Options, Preprocessing, dataset, loader, open_dataset, read_images
+from hyperjax.data.loader import Purpose, generator
+from hyperjax.data.preprocessing import _random_box, fit, reduction_factors
 from tests.data.formats import examples, write_folder, write_image
 
 CROPS = {"resized_crop": True, "image_size": 8, "validation_fraction": 0}
@@ -34,7 +33,7 @@ def test_large_data_is_kept_if_it_fits_and_nothing_else_depends_on_that(
     write_folder(tmp_path, *examples(30, (8, 6, 3)))
     size = 30 * 8 * 6 * 3
     monkeypatch.setattr(dataset, "_LARGE_BYTES", size - 1)
-    monkeypatch.setattr("hyperjax.data.split._SAMPLE", 5)
+    monkeypatch.setattr("hyperjax.data.loader._SAMPLE", 5)
     stream = open_with(monkeypatch, size - 1, tmp_path, normalise=True)
     opened.clear()
     kept = open_with(monkeypatch, size, tmp_path, normalise=True)
@@ -89,16 +88,14 @@ def crops_of_whole_images(split, side=8):
     return np.array([fit(x, size, "", generator(3, Purpose.CROP, i)) for i, x in enumerate(images)])
 
 
-def test_only_the_random_crops_of_new_runs_are_from_reduced_jpegs(photos):
+def test_only_random_crops_are_from_reduced_jpegs(photos):
     new = open_dataset(photos, Options(**CROPS))
     whole = crops_of_whole_images(new.train)
     assert 0 < np.abs(crops_of(new.train).astype(int) - whole).mean() < 2
-    resumed = RunOptions(**CROPS, pixel_ranges=new.preprocessing.pixel_ranges)
-    np.testing.assert_array_equal(
-        crops_of(open_dataset(photos, resumed).train), crops_of(new.train)
-    )
-    format_1 = dataclasses.replace(resumed, pixel_ranges=())
-    np.testing.assert_array_equal(crops_of(open_dataset(photos, format_1).train), whole)
+    resumed = open_dataset(photos, Options(**CROPS), preprocessing=new.preprocessing)
+    np.testing.assert_array_equal(crops_of(resumed.train), crops_of(new.train))
+    in_full = open_dataset(photos, Options(**CROPS, reduced_decoding=False))
+    np.testing.assert_array_equal(crops_of(in_full.train), whole)
     for split in (new.train, new.test):
         files = [split.name(index) for index in range(len(split))]
         scored = next(split.batches([range(len(split))]))
@@ -114,11 +111,12 @@ def test_crops_of_tall_jpegs_are_those_of_their_arrays(tmp_path, stream):
 
 def test_no_crop_of_a_reduced_image_is_enlarged():
     random = np.random.default_rng(0)
-    for height, width in [(3000, 4000), (375, 500), (100, 9000), (5000, 300)]:
-        (most,) = most_shrinkage(np.array([[height, width, 3]]), Preprocessing(32, 48, 3))
+    for height, width in [(3000, 4000), (375, 500), (100, 9000), (5000, 300), (700, 900)]:
+        (factor,) = reduction_factors(np.array([[height, width, 3]]), Preprocessing(32, 48, 3))
         boxes = np.array([_random_box((height, width), 1.5, random) for _ in range(500)])
-        spare = (boxes[:, 2:] - boxes[:, :2]) / most / (48, 32)
-        assert 1 - 1e-9 < spare.min() < 2
+        spare = (boxes[:, 2:] - boxes[:, :2]) / factor / (48, 32)
+        assert spare.min() > 1 - 1e-9
+        assert factor == 8 or spare.min() < 4
 
 
 @pytest.mark.parametrize(
@@ -130,12 +128,13 @@ def test_no_crop_of_a_reduced_image_is_enlarged():
     ],
 )
 def test_room_is_half_of_what_a_job_may_use_or_of_what_is_free(tmp_path, monkeypatch, groups, file):
-    monkeypatch.setattr(memory, "_PROC", tmp_path)
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    assert memory.host_memory() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    monkeypatch.setattr(loader, "_OWN_GROUPS", tmp_path / "self" / "cgroup")
+    monkeypatch.setattr(loader, "_GROUPS", tmp_path)
+    assert loader.host_memory() <= psutil.virtual_memory().total
     for name, text in {"self/cgroup": groups, "slurm/memory.max": "max\n", file: "8192\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory.room_for_images() == 4096
-    (tmp_path / "meminfo").write_text("MemFree:  1 kB\nMemAvailable:      6 kB\n")
-    assert memory.room_for_images() == 3072
+    assert loader.room_for_images() == 4096
+    memory = types.SimpleNamespace(total=10**9, available=6144)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert loader.room_for_images() == 3072

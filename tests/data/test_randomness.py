@@ -145,7 +145,7 @@ def test_a_stream_gives_the_batches_that_memory_does(folder, workers, shape):
 
 
 def test_data_that_does_not_fit_streams_by_itself(folder, monkeypatch):
-    monkeypatch.setattr("hyperjax.data.memory.host_memory", lambda: 2**31)
+    monkeypatch.setattr("hyperjax.data.loader.host_memory", lambda: 2**31)
     assert open_dataset(folder, Options(image_size=3000)).train.images is None
 
 

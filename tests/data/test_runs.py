@@ -1,6 +1,5 @@
 """What a config and a stored run say about reading data."""
 
-import functools
 import json
 import shutil
 from pathlib import Path
@@ -10,12 +9,14 @@ import pytest
 
 import hyperjax as hj
 from hyperjax import recipes
-from hyperjax.data import open_dataset, read_images
+from hyperjax.data import Options, open_dataset, read_images
 from hyperjax.training.config import packaged_configs, resolve
-from hyperjax.training.workdir import WorkFolder
+from hyperjax.training.workdir import Run, WorkFolder
 from tests.data.formats import as_arrays, examples, two_splits, write_folder, write_image
+from tests.data.refusals import refused
 
-VERSION_1 = Path(__file__).parents[1] / "training" / "stored" / "version1"
+STORED = Path(__file__).parents[1] / "training" / "stored"
+VERSION_1 = STORED / "version1"
 GREY, LABELS = examples(12, (12, 12))
 MEAN = (0.1, 0.2, 0.3)
 
@@ -45,9 +46,10 @@ def test_no_packaged_config_forces_its_statistics_on_other_data():
     assert not any(resolve(name).data.fixed_statistics for name in packaged_configs())
 
 
-def test_a_mean_that_is_not_used_is_reported(caplog):
-    assert preprocessing_for("quickstart", {"data.mean": MEAN}).mean == (0,)
-    assert "--config.data.normalise" in caplog.text
+def test_a_mean_that_is_not_used_is_refused():
+    with refused("--config.data.mean", "--config.data.normalise"):
+        preprocessing_for("quickstart", {"data.mean": MEAN})
+    assert preprocessing_for("qphm_cifar10", {"data.normalise": False}).mean == (0,)
 
 
 def test_a_loaded_model_reads_images_on_its_stored_scale(tmp_path):
@@ -80,22 +82,66 @@ def test_format_1_predicts_with_the_values_that_it_had(tmp_path):
         np.testing.assert_array_equal(read_images(given, preprocessing)[..., 0], expected)
 
 
+def reopened(version, source, *, class_names=(), keys=(), **preprocessing):
+    """``source`` as a run of that format opens it, before and after this version rewrites it."""
+    stored = json.loads((STORED / f"version{version}" / "run.json").read_text())
+    stored["config"]["data"] |= {"validation_fraction": 0, **dict(keys)}
+    stored["preprocessing"] |= preprocessing
+    stored["class_names"] = class_names or stored["class_names"]
+    run = Run.from_json(stored, Path())
+    again = Run.from_json(json.loads(json.dumps(run.to_json())), Path())
+    assert (again.config.data, again.preprocessing) == (run.config.data, run.preprocessing)
+    return open_dataset(source, run.config.data, ancestors=None, preprocessing=run.preprocessing)
+
+
+def twice(images, labels=LABELS):
+    return as_arrays(dict.fromkeys(["train", "test"], (images, labels)))
+
+
 def test_format_1_opens_its_data_with_the_values_that_it_had(tmp_path):
-    run = WorkFolder(VERSION_1).read_run()
-    reopen = functools.partial(
-        open_dataset, options=run.config.data, preprocessing=run.preprocessing
-    )
+    np.testing.assert_array_equal(reopened(1, twice(GREY % 2)).test.images[..., 0], GREY % 2)
+    assert (reopened(1, twice(100 + GREY / 1000)).test.images == 100).all()
+    assert reopened(1, twice(GREY, LABELS - 1)).class_names == ("-1", "0", "1")
+    x = examples(12, (9, 9, 12))[0]
+    found = reopened(1, twice(x), height=9, width=12, channels=9).test.images
+    np.testing.assert_array_equal(found, x.transpose(0, 2, 3, 1))
+    names = ("TestSet", "TrainSet")
+    for split, value in zip(names, (255, 1023), strict=True):
+        write_folder(tmp_path / split, np.full((12, 8, 8), value, np.uint16), LABELS)
+    dataset = reopened(1, tmp_path, class_names=names)
+    assert dataset.class_names == names
+    np.testing.assert_array_equal(dataset.train.images[:, 0, 0, 0], 3 * dataset.train.labels)
 
-    def test_images(images, labels=LABELS):
-        return reopen(as_arrays(dict.fromkeys(["train", "test"], (images, labels))))
 
-    np.testing.assert_array_equal(test_images(GREY % 2).test.images[..., 0], GREY % 2)
-    assert (test_images(100 + GREY / 1000).test.images == 100).all()
-    assert test_images(GREY, LABELS - 1).class_names == ("-1", "0", "1")
-    assert test_images(examples(12, (9, 9, 12))[0]).preprocessing.shape == (9, 12, 9)
-    for split in ("TrainSet", "TestSet"):
-        write_folder(tmp_path / split, np.full((12, 8, 8), 1023, np.uint16), LABELS)
-    dataset = reopen(tmp_path)
-    assert dataset.class_names == ("TestSet", "TrainSet")
-    assert (dataset.train.images == 3).all()
-    assert dataset.preprocessing.pixel_ranges == ()
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_run_opens_folders_that_a_new_one_is_refused(tmp_path, version):
+    names = ("Cat", "cat", "cat ")
+    for inside in ("2023", "2024"):
+        write_folder(tmp_path, GREY, LABELS, [f"{name}/{inside}" for name in names])
+    with refused("ambiguous"):
+        open_dataset(tmp_path)
+    keys = {"exclude_classes": ["absent"], "normalise": False, "statistics_of": ""}
+    assert reopened(version, tmp_path, keys=keys).class_names == names
+
+
+def test_format_2_reads_a_table_and_a_test_source_as_it_did(tmp_path):
+    deep, names = np.uint16(GREY) * 4, np.array(["0.5", "a", "a|b"])
+    rows = [
+        f"{write_image(tmp_path / f'{i:02}.png', deep[i])},{names[LABELS[i]]},{split}"
+        for i, split in enumerate(["train"] * 9 + ["test"] * 3)
+    ]
+    (table := tmp_path / "labels.csv").write_text("\n".join(["file,class,data set", *rows]))
+    np.savez(tmp_path / "cast.npz", x=np.int64(deep), y=names[LABELS])
+    keys = {"test_source": str(tmp_path / "cast.npz")}
+    dataset = reopened(2, table, keys=keys, pixel_ranges=[["uint16", 0, 1023]])
+    assert dataset.class_names == tuple(names)
+    for split in (dataset.train, dataset.test):
+        np.testing.assert_array_equal(split.images[..., 0], GREY)
+    assert len(open_dataset(table, Options(exact_labels=True, validation_fraction=0)).train) == 9
+
+
+def test_an_earlier_run_of_the_asl_config_has_the_keys_of_today():
+    stored = json.loads((STORED / "version2" / "run.json").read_text())
+    stored["config"]["data"]["statistics_of"] = "asl"
+    wanted = resolve("qphm_asl").data.statistics_of
+    assert Run.from_json(stored, Path()).request.data.statistics_of == wanted

@@ -83,10 +83,44 @@ def test_any_model_still_takes_ordinary_pictures(trained_on):
 
 
 @pytest.mark.parametrize("cast", [np.int64, np.float32])
-def test_a_cast_does_not_change_a_deep_image(cast):
+def test_a_deep_image_of_another_type_needs_the_key(cast):
     images = stretched(1023, np.uint16)
     preprocessing = open_dataset(with_dark_test(images)).preprocessing
-    np.testing.assert_array_equal(read_images(cast(images), preprocessing)[..., 0], CLEAN)
+    for given in (images, images // 8):
+        with refused("ambiguous", KEY):
+            read_images(cast(given), preprocessing)
+    found = read_images(cast(images), preprocessing, Options(pixel_range=(0, 1023)))
+    np.testing.assert_array_equal(found[..., 0], CLEAN)
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+@pytest.mark.parametrize(
+    ("trained", "given"), [(10, 12), (10, 16), (12, 10), (16, 12), (12, 8), (8, 12)]
+)
+def test_another_bit_depth_is_refused_until_the_key_gives_it(tmp_path, trained, given, is_stated):
+    options = Options(pixel_range=(0, 2**trained - 1) if is_stated and trained > 8 else ())
+    training = stretched(2**trained - 1, np.uint16 if trained > 8 else np.uint8)
+    preprocessing = stored(open_dataset({"x": training, "y": LABELS}, options).preprocessing)
+    images = stretched(2**given - 1, np.uint16)
+    files = [write_image(tmp_path / str(LABELS[i]) / f"{i:02}.png", images[i]) for i in range(12)]
+    readers = [
+        lambda keys: open_evaluation({"x": images, "y": LABELS}, "012", preprocessing, keys).images,
+        lambda keys: open_evaluation(tmp_path, "012", preprocessing, keys).images[
+            np.argsort(np.argsort(LABELS, kind="stable"))
+        ],
+        lambda keys: read_images(images, preprocessing, keys),
+        lambda keys: read_images(files, preprocessing, keys),
+    ]
+    for read in readers:
+        with refused(KEY):
+            read(options.for_evaluation())
+        found = read(options.for_evaluation(pixel_range=(0, 2**given - 1)))
+        np.testing.assert_array_equal(found[..., 0], CLEAN)
+
+
+def test_images_on_two_scales_are_not_read_together():
+    with refused("ambiguous", KEY):
+        read_images([CLEAN[2] / 255, np.float32(CLEAN[2])], Preprocessing(8, 6, 1))
 
 
 def test_each_kind_of_file_in_one_folder_has_its_own_scale(tmp_path):
@@ -133,19 +167,21 @@ def test_training_images_on_another_scale_than_the_test_are_refused():
         open_dataset(with_dark_test(CLEAN / 255) | {"x_test": np.float32(CLEAN[2:3])})
 
 
-@pytest.mark.parametrize(
-    ("images", "loss"), [(CLEAN // 64, "nearly black"), (100 + CLEAN / 50, "a few shades")]
-)
-def test_a_loss_of_most_shades_is_reported(images, loss, caplog):
-    open_dataset({"x": images, "y": LABELS})
-    assert loss in caplog.text
+def test_a_loss_of_most_shades_is_refused_and_dim_bytes_are_reported(caplog):
+    with refused("a few shades", KEY):
+        open_dataset({"x": 100 + CLEAN / 50, "y": LABELS})
+    open_dataset({"x": CLEAN // 64, "y": LABELS})
+    assert "nearly black" in caplog.text
     assert KEY in caplog.text
 
 
-def test_a_brighter_image_is_clipped_with_one_warning(caplog):
-    preprocessing = open_dataset({"x": stretched(1023, np.uint16), "y": LABELS}).preprocessing
-    assert (read_images(np.full((5, 8, 6), 1100, np.uint16), preprocessing) == 255).all()
-    assert caplog.text.count("clipped") == 1
+def test_only_a_range_that_the_user_gave_clips():
+    arrays, bright = {"x": stretched(1023, np.uint16), "y": LABELS}, np.full((5, 8, 6), 1100, "u2")
+    with refused("1100", "0 to 1023", KEY):
+        read_images(bright, open_dataset(arrays).preprocessing)
+    for white in (511, 1000, 1050):
+        window = open_dataset(arrays, Options(pixel_range=(0, white))).preprocessing
+        assert (read_images(bright, window) == 255).all()
 
 
 @pytest.mark.parametrize("trained_on", ["bytes", "floats to 1"])

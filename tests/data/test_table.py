@@ -147,14 +147,45 @@ def test_rows_that_are_left_out_are_named(table, tmp_path, caplog):
     assert "gone.png (line 15)" in caplog.text
 
 
+@pytest.mark.parametrize("heading", ["data set", "Usage", "phase", "fold", ""])
+def test_a_column_of_splits_is_known_by_its_cells(table, heading):
+    path = table(text([(*row, "x") for row in ROWS], ("file", "class", heading, "note")))
+    assert_whole(open_dataset(path))
+    assert not open_dataset(path, Options(split_column=None)).test.is_published
+
+
 @pytest.mark.parametrize(
-    "usual, slip", [("ant", "Ant"), ("ant", "ant\0"), ("ant", "#N/A"), ("2", "2.000"), ("2", "?")]
+    "headings, cells",
+    [
+        (["Usage"], lambda split: [split.replace("test", "PublicTest")]),
+        (["group"], lambda split: [split.replace("test", "holdout")]),
+        (["is_valid"], lambda split: [split == "val"]),
+        (["partition"], lambda split: [len(split)]),
+        (["first", "second"], lambda split: [split, split]),
+    ],
 )
-def test_a_slip_that_makes_a_class_is_reported(table, usual, slip, caplog):
-    labels = [slip, *["1", usual] * 5, "1"]
-    rows = [(row[0], label) for row, label in zip(ROWS, labels, strict=True)]
-    assert slip in open_dataset(table(text(rows, ("file", "class")))).class_names
-    assert repr(slip) in caplog.text
+def test_a_column_that_may_hold_splits_is_ambiguous(table, headings, cells):
+    path = table(text([(*row[:2], *cells(row[2])) for row in ROWS], ("file", "class", *headings)))
+    with refused("ambiguous", *map(repr, headings), "--config.data.split_column"):
+        open_dataset(path)
+    assert not open_dataset(path, Options(split_column=None)).test.is_published
+
+
+@pytest.mark.parametrize("no, yes", [(0, 1), (0.0, 1.0), ("FALSE", "TRUE"), ("", 1)])
+def test_a_column_for_each_class_gives_the_classes(table, no, yes):
+    rows = [(f, f"id{f}", *(yes if n == name else no for n in NAMES), s) for f, name, s in ROWS]
+    header = ("image", "id", *NAMES, "split")
+    assert_whole(open_dataset(table(text(rows, header))))
+    with refused("line 2", "several classes", "'ant', 'émeu'"):
+        open_dataset(table(text([(*rows[0][:4], yes, "train"), *rows[1:]], header)))
+
+
+def test_columns_for_each_class_beside_another_that_may_be_the_classes(table):
+    rows = [(f, "NS"[s == "test"], *(int(n == name) for n in NAMES), s) for f, name, s in ROWS]
+    path = table(text(rows, ("file", "site", *"abc", "split")))
+    with refused("ambiguous", "'site'", "--config.data.class_column", "a,b,c"):
+        open_dataset(path)
+    assert_whole(open_dataset(path, Options(class_column="a,b,c")), tuple("abc"))
 
 
 def test_a_folder_points_to_its_table(table, tmp_path):

@@ -17,7 +17,7 @@ from tests.data import formats
 from tests.data.formats import pairs, pixels_of
 from tests.data.isolation import isolated
 from tests.data.refusals import refused
-from tests.data.test_processes import in_processes
+from tests.data.test_processes import use_processes
 
 pytestmark = pytest.mark.slow
 
@@ -51,19 +51,17 @@ def test_svhn_gives_the_examples_that_were_served(prepared, stream):
 
 def test_records_are_decoded_in_processes(prepared, monkeypatch):
     train = open_dataset("tfds:svhn_cropped", Options(**prepared, stream=True, workers=2)).train
-    in_processes(train)
-    monkeypatch.setattr(Image, "open", None)
+    use_processes(monkeypatch)
     assert pairs(pixels_of(train), train.labels) == pairs(*SPLITS["train"])
 
 
-@pytest.mark.parametrize("layout", ["", "NHW", "NWH"])
-def test_emnist_is_said_to_be_transposed_and_the_layout_turns_it(
-    prepared, monkeypatch, caplog, layout
-):
+@pytest.mark.parametrize("layout", ["NHW", "NWH"])
+def test_emnist_is_said_to_be_transposed_and_the_layout_turns_it(prepared, monkeypatch, layout):
     index = tfds._index
     monkeypatch.setattr(tfds, "_index", lambda _, *rest: index("tfds:svhn_cropped", *rest))
     test = open_dataset("tfds:emnist/letters", Options(**prepared, layout=layout)).test
-    assert ("EMNIST stores its images transposed" in caplog.text) == (not layout)
+    with refused("EMNIST stores its images transposed", "--config.data.layout"):
+        open_dataset("tfds:emnist/letters", Options(**prepared))
     stored = test.images.swapaxes(1, 2) if layout == "NWH" else test.images
     assert pairs(stored, test.labels) == pairs(*SPLITS["test"])
 
@@ -91,7 +89,7 @@ def test_records_that_another_program_prepared_are_used_and_damage_is_noticed(sv
     assert pairs(test.images, test.labels) == pairs(*SPLITS["test"])
     (shard,) = tmp_path.rglob("*-test.array_record*")
     shard.write_bytes(shard.read_bytes()[:1000])
-    (index,) = home.rglob("tfds-*.npz")
+    (index,) = home.rglob("tfds/cache.db")
     index.write_bytes(b"")  # It is made again, and is not what is blamed.
     with refused(shard.parent, "Delete"):
         open_dataset("tfds:svhn_cropped", options)

@@ -10,13 +10,13 @@ import pytest
 from hyperjax.data import (
     Options,
     Preprocessing,
+    as_picture,
     augment,
+    find_inputs,
     open_dataset,
     open_evaluation,
     read_images,
 )
-from hyperjax.data.display import as_picture
-from hyperjax.data.inputs import find_inputs
 from tests.data.formats import as_arrays, pixels_of, write_image
 from tests.data.refusals import refused
 
@@ -74,9 +74,23 @@ def test_values_reach_training_evaluation_and_prediction_unchanged(
     assert (preprocessing.mean, preprocessing.std) == ((0,), (1,))
 
 
-def test_three_axes_of_floats_ask_for_a_layout(caplog):
-    assert opened(signed(20, 3)).preprocessing.shape == (20, 3, 1)
-    assert "NTC or NCT for series" in caplog.text
+def test_three_axes_of_floats_need_a_layout_unless_they_are_square():
+    with refused("ambiguous", "--config.data.layout=NHW", "NTC or NCT for series"):
+        opened(signed(20, 3))
+    assert opened(signed(20, 3), layout="NHW").preprocessing.shape == (20, 3, 1)
+    assert opened(signed(9, 9)).preprocessing.shape == (9, 9, 1)
+
+
+def test_a_given_layout_replaces_the_runs(tmp_path):
+    x = signed(5, 5)
+    preprocessing, options = opened(x, SERIES).preprocessing, SERIES.for_evaluation(layout="NCT")
+    np.save(tmp_path / "x.npy", turned := x.swapaxes(1, 2))
+    found = [
+        given.example for given in find_inputs(str(tmp_path / "x.npy"), preprocessing, options)
+    ]
+    np.testing.assert_array_equal(read_images(found, preprocessing, options), x)
+    scored = open_evaluation({"x": turned, "y": LABELS}, "012", preprocessing, options)
+    np.testing.assert_array_equal(scored.images, x)
 
 
 def test_series_of_bytes_are_scaled_as_pixels_are():

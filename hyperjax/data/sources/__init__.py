@@ -8,10 +8,9 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from hyperjax.data.examples import Source
-from hyperjax.data.files import existing, is_image, only_images, walk
-from hyperjax.data.messages import log, some
-from hyperjax.data.options import Options
-from hyperjax.data.sources import arrays, folders, idx, matlab, table, tfds
+from hyperjax.data.files import existing, is_image, log, only_images, some, walk
+from hyperjax.data.options import DEFAULTS, Options
+from hyperjax.data.sources import arrays, folders, table, tfds
 from hyperjax.errors import UserError
 
 SourceLike = str | os.PathLike[str] | Mapping[str, ArrayLike]
@@ -31,7 +30,7 @@ def read_source(source: SourceLike, options: Options) -> Source:
             'mapping such as {"x": images, "y": labels}.'
         )
     if source == "sample":
-        return arrays.read_npz(_SAMPLE, "sample", Options())
+        return arrays.read_npz(_SAMPLE, "sample", DEFAULTS)
     if isinstance(source, str) and source.startswith(tfds.PREFIX):
         return tfds.read_tfds(source, options)
     path = existing(source, _KINDS)
@@ -43,20 +42,20 @@ def _read_file(path: Path, name: str, options: Options) -> Source:
         return arrays.read_npz(path, name, options)
     if table.is_table(path.name):
         return table.read_table(path, name, options)
-    if matlab.is_mat(path.name):
-        return matlab.read_mat(path.parent, [path.name], name, options)
-    if idx.is_idx(path.name):
-        return idx.read_idx_pair(path, name, options)
+    if arrays.is_mat(path.name):
+        return arrays.read_mat(path.parent, [path.name], name, options)
+    if arrays.is_idx(path.name):
+        return arrays.read_idx_pair(path, name, options)
     raise UserError(f"{path} is not a data set. If it is an archive, unpack it.\n{_KINDS}")
 
 
 def _read_folder(path: Path, name: str, options: Options) -> Source:
     files = list(walk(path))
-    if found := list(filter(idx.is_idx, files)):
-        return idx.read_idx(path, found, name, options)
+    if found := list(filter(arrays.is_idx, files)):
+        return arrays.read_idx(path, found, name, options)
     has_class_folders = any("/" in file and is_image(file) for file in files)
-    if not has_class_folders and (found := list(filter(matlab.is_mat, files))):
-        return matlab.read_mat(path, found, name, options)
+    if not has_class_folders and (found := list(filter(arrays.is_mat, files))):
+        return arrays.read_mat(path, found, name, options)
     advice = _advice_on_tables(path, files)
     if found := only_images(path, [file for file in files if not table.is_table(file)]):
         return _read_classes(path, found, name, options, advice)

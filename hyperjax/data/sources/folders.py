@@ -1,65 +1,99 @@
 """A folder for each class, with or without a folder for each split above them."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 
-from hyperjax.data.cache import file_version
-from hyperjax.data.decoding import Pixels, decode, decode_quickly, measure
-from hyperjax.data.examples import Images, Naming, Source, digest
-from hyperjax.data.files import composed
-from hyperjax.data.guesses.folders import Groups, class_folders
-from hyperjax.data.labels import in_order
+from hyperjax.data.examples import (
+    TEST,
+    TRAIN,
+    Source,
+    are_named_as_splits,
+    split_named,
+    use_validation_as_test,
+)
+from hyperjax.data.files import composed, log, some
+from hyperjax.data.images import FileImages
+from hyperjax.data.labels import labelled_source
 from hyperjax.data.options import Options
-from hyperjax.data.pixels import Measures
+from hyperjax.errors import UserError
 
-
-class FileImages(Images):
-    """Image files, given relative to ``root`` or in full."""
-
-    def __init__(self, root: Path, files: list[str]) -> None:
-        self._root, self.location = root, str(root.resolve())
-        # Forked processes share an array. A list they would copy, by counting references.
-        self._files = np.array([os.fsencode(file) for file in files])
-
-    def read(self, row: int) -> np.ndarray:
-        return decode(self.name(row), self.name(row))
-
-    def read_quickly(self, row: int, factor: int = 1) -> Pixels:
-        return decode_quickly(self.name(row), self.name(row), factor)
-
-    def measure(self, row: int) -> Measures:
-        return measure(self.name(row), self.name(row))
-
-    def name(self, row: int) -> str:
-        file = self._file(row)
-        return file if file.startswith("/") else f"{self._root}/{file}"
-
-    def fingerprint(self, rows: np.ndarray) -> str:
-        return digest((composed(self._file(row)), file_version(self.name(row))[:1]) for row in rows)
-
-    def version(self, rows: np.ndarray) -> str:
-        return digest((self._file(row), file_version(self.name(row))) for row in rows)
-
-    def _file(self, row: int) -> str:
-        return os.fsdecode(self._files[row])
+# Files by the folder that holds them, at any depth. Those with no folder are under "".
+_Groups = dict[str, list[str]]
+_AS_CLASSES = "If the source's folders are classes, set --config.data.folders_are_classes=True."
 
 
 def read_folders(root: Path, files: list[str], name: str, options: Options) -> Source:
     """The source made of the image ``files`` below ``root``."""
-    folders = class_folders(root, files, name, options)
-    class_names = in_order(composed(group) for _, groups in folders.values() for group in groups)
-    labelled = {split: _labelled(*folder, class_names) for split, folder in folders.items()}
-    return Source.of(name, class_names, Naming.FOUND, labelled)
+    top = _grouped(files)
+    # Unpacking an archive often adds a folder around everything.
+    while len(top) == 1 and "" not in top and "" not in (inner := _grouped(*top.values())):
+        root, top = root / next(iter(top)), inner
+    by_split = {} if options.folders_are_classes else _split_folders(root, top, options)
+    folders = {split: _opened(root / folder, top[folder]) for split, folder in by_split.items()}
+    if len(folders) > 1 and TEST in folders and folders[TEST][1].keys() == {""}:
+        log.warning("Ignored %s: with no class folders, it has no labels.", folders.pop(TEST)[0])
+        use_validation_as_test(folders, name)
+    splits = {}
+    for split, (folder, groups) in (folders or {TRAIN: (root, top)}).items():
+        loose = groups.pop("", [])
+        if not groups:
+            raise UserError(
+                f"The images in {folder} have no classes. Put them in a folder for each class, "
+                f"such as {folder / 'cat' / loose[0]}." + (f"\n{_AS_CLASSES}" if by_split else "")
+            )
+        if loose:
+            log.warning("Ignored in %s, as in no class folder: %s.", folder, some(loose))
+        names = [composed(group if options.exact_labels else group.strip()) for group in groups]
+        paths = [f"{group}/{file}" for group, members in groups.items() for file in members]
+        splits[split] = FileImages(folder, paths), np.repeat(names, list(map(len, groups.values())))
+    return labelled_source(name, splits, options)
 
 
-def _labelled(
-    folder: Path, groups: Groups, class_names: tuple[str, ...]
-) -> tuple[Images, np.ndarray]:
-    index = {name: label for label, name in enumerate(class_names)}
-    files = [f"{group}/{file}" for group, members in groups.items() for file in members]
-    labels = np.repeat(
-        [index[composed(group)] for group in groups], list(map(len, groups.values()))
-    )
-    return FileImages(folder, files), labels
+def _grouped(files: list[str]) -> _Groups:
+    groups: _Groups = {}
+    for file in files:
+        folder, rest = file.split("/", 1) if "/" in file else ("", file)
+        groups.setdefault(folder, []).append(rest)
+    return groups
+
+
+def _opened(folder: Path, files: list[str]) -> tuple[Path, _Groups]:
+    groups = _grouped(files)
+    if groups.keys() == {folder.name}:  # As in asl_alphabet_train/asl_alphabet_train/A.
+        return _opened(folder / folder.name, groups[folder.name])
+    return folder, groups
+
+
+def _split_folders(root: Path, top: _Groups, options: Options) -> dict[str, str]:
+    """The folder of each split; nothing if the folders are classes, one of which may be "train"."""
+    inside = {folder: _grouped(files).keys() - {""} for folder, files in top.items() if folder}
+    named = {folder: split for folder in inside if (split := split_named(folder))}
+    others = [folder for folder in inside if folder not in named]
+    if not any(inside[folder] for folder in named) and not are_named_as_splits(inside):
+        shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
+        if len(shared) > 1 and not options.allow_ambiguous:
+            raise UserError(
+                f"It is ambiguous whether {some(inside)} in {root} are classes: each holds "
+                f"{some(sorted(shared))}. For splits, arrange them as train/CLASS and test/CLASS."
+                f"\n{_AS_CLASSES}"
+            )
+        return {}
+    if others and len(named) == 1:
+        if options.allow_ambiguous:
+            return {}
+        raise UserError(
+            f"It is ambiguous whether {root / next(iter(named))} is a split or, like {others[0]} "
+            "beside it, a class. Give that folder as the source, or move its images out of their "
+            f"subfolders.\n{_AS_CLASSES}"
+        )
+    by_split: dict[str, str] = {}
+    for folder, split in named.items():
+        if (other := by_split.setdefault(split, folder)) != folder:
+            raise UserError(
+                f"It is ambiguous whether {other} or {folder} is the {split} split of {root}. "
+                f"Rename or move one.\n{_AS_CLASSES}"
+            )
+    if ignored := others + top.get("", []):
+        log.warning("Ignored in %s, as in no split: %s.", root, some(ignored))
+    return by_split

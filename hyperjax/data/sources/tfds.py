@@ -13,32 +13,30 @@ from typing import Any
 
 import numpy as np
 
-from hyperjax.caches import cache_folder
-from hyperjax.data.cache import file_version, load, store
-from hyperjax.data.decoding import Pixels, decode, decode_quickly, measure
-from hyperjax.data.examples import TEST, Images, Naming, Source, digest
-from hyperjax.data.files import composed, user_path
-from hyperjax.data.guesses.axes import report_emnist
-from hyperjax.data.guesses.splits import split_named, use_validation_as_test
-from hyperjax.data.messages import log, reading, some
+from hyperjax.caches import DiskCache, cache_folder
+from hyperjax.data.examples import TEST, Naming, Source, split_named, use_validation_as_test
+from hyperjax.data.files import composed, digest, file_version, log, reading, some, user_path
+from hyperjax.data.images import Images, Measures, Pixels, decode, measure
+from hyperjax.data.labels import indexed_source
 from hyperjax.data.options import Options
-from hyperjax.data.pixels import Measures
+from hyperjax.data.sources.arrays import require_emnist_layout
 from hyperjax.errors import UserError
 
 PREFIX = "tfds:"
 _PROGRAM = Path(__file__).with_name("prepare_tfds.py")
 _NEEDED = ("tensorflow_datasets", "tensorflow", "importlib_resources")
 _QUIET_SECONDS = 20
+_INDEXES = DiskCache("tfds", 2**28)
 
 
 def read_tfds(source: str, options: Options) -> Source:
     """``tfds:NAME``, which is downloaded and prepared on first use."""
     folder = options.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    about, tables = _index(source, user_path(folder).resolve(), options.tfds_mirror)
     is_emnist = source.removeprefix(PREFIX).startswith("emnist")
-    if is_emnist and not options.layout:
-        report_emnist(source)
-    is_transposed = is_emnist and options.layout == "NWH"
+    if is_emnist:
+        require_emnist_layout(source, options)
+    about, tables = _index(source, user_path(folder).resolve(), options.tfds_mirror)
+    turned = is_emnist and options.layout == "NWH"
     labelled: dict[str, tuple[Images, np.ndarray]] = {}
     unlabelled = set()
     for key in sorted(tables, key=len):  # "test" comes before "test2".
@@ -46,37 +44,39 @@ def read_tfds(source: str, options: Options) -> Source:
         if not (tables[key][:, 0] >= 0).any():
             unlabelled.add(split)
         elif split and split not in labelled:
-            images = _Records(f"{source} {key}", about["shards"][key], tables[key], about["shape"])
-            labelled[split] = _Transposed(images) if is_transposed else images, tables[key][:, 0]
+            shards, table = about["shards"][key], tables[key]
+            images = _Records(f"{source} {key}", shards, table, about["shape"], turned)
+            labelled[split] = images, table[:, 0]
     if not labelled:
         raise UserError(f"{source} has no labelled training or test split: it has {some(tables)}.")
     hidden_test = TEST in unlabelled or source.startswith(f"{PREFIX}imagenet2012")
     if hidden_test:
         use_validation_as_test(labelled, source)
-    return Source.of(source, tuple(map(composed, about["class_names"])), Naming.LISTED, labelled)
+    return indexed_source(source, map(composed, about["class_names"]), Naming.LISTED, labelled)
 
 
 class _Records(Images):
-    """Encoded images inside the records of ArrayRecord files."""
+    """Encoded images inside the records of ArrayRecord files. They may be stored ``turned``."""
 
-    def __init__(self, name: str, shards: list[str], table: np.ndarray, shape: list[Any]) -> None:
+    def __init__(
+        self, name: str, shards: list[str], table: np.ndarray, shape: list[Any], turned: bool
+    ) -> None:
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
         _allow_open_files(len(shards))
         self._name, self._shards, self._table, self.location = name, shards, table, shards[0]
+        self._turned = turned
         with reading(shards[0], "TFDS records", _remedy(shards)):
             self._records = ArrayRecordDataSource(shards)
         if None not in shape and shape[2] in (1, 3):
-            self.shape = tuple(shape)
+            self.shape = (shape[1], shape[0], shape[2]) if turned else tuple(shape)
 
-    def read(self, row: int) -> np.ndarray:
-        return decode(self._file(row), self.name(row))
-
-    def read_quickly(self, row: int, factor: int = 1) -> Pixels:
-        return decode_quickly(self._file(row), self.name(row), factor)
+    def read(self, row: int, factor: int = 1) -> Pixels:
+        image = decode(self._content(row), self.name(row), factor)
+        return np.asarray(image).swapaxes(0, 1) if self._turned else image
 
     def measure(self, row: int) -> Measures:
-        return measure(self._file(row), self.name(row))
+        return super().measure(row) if self._turned else measure(self._content(row), self.name(row))
 
     def name(self, row: int) -> str:
         return f"{self._name}[{row}]"
@@ -85,30 +85,12 @@ class _Records(Images):
         return digest([rows, np.diff(self._table[rows, 1:])])
 
     def version(self, rows: np.ndarray) -> str:
-        return digest([rows, *map(file_version, self._shards)])
+        return digest([rows, self._turned, *map(file_version, self._shards)])
 
-    def _file(self, row: int) -> io.BytesIO:
+    def _content(self, row: int) -> bytes:
         _, start, stop = self._table[row]
         with reading(self.name(row), "a TFDS record", _remedy(self._shards)):
-            return io.BytesIO(self._records[row][start:stop])
-
-
-class _Transposed(Images):
-    def __init__(self, stored: Images) -> None:
-        self._stored, self.location = stored, f"transposed:{stored.location}"
-        self.shape = stored.shape and (stored.shape[1], stored.shape[0], stored.shape[2])
-
-    def read(self, row: int) -> np.ndarray:
-        return self._stored.read(row).swapaxes(0, 1)
-
-    def name(self, row: int) -> str:
-        return self._stored.name(row)
-
-    def fingerprint(self, rows: np.ndarray) -> str:
-        return self._stored.fingerprint(rows)
-
-    def version(self, rows: np.ndarray) -> str:
-        return self._stored.version(rows)
+            return self._records[row][start:stop]
 
 
 def _remedy(shards: list[str]) -> str:
@@ -117,6 +99,8 @@ def _remedy(shards: list[str]) -> str:
 
 def _allow_open_files(shards: int) -> None:
     """The reader keeps every shard open, and ImageNet has more than the usual limit of 1,024."""
+    if sys.platform == "win32":
+        return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -132,37 +116,31 @@ def _index(
     """What `prepare_tfds` says of a data set. It runs only if the records are new or changed."""
     from filelock import FileLock
 
-    path = cache_folder() / f"tfds-{digest([source, data_dir])}.npz"
-    with reading(path, "a cached index", "Set XDG_CACHE_HOME to a writable folder."):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_suffix(".lock")).acquire()
+    key = digest([source, data_dir])
+    with reading(cache_folder(), "a cache", "Set XDG_CACHE_HOME to a writable folder."):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        lock = FileLock(cache_folder() / f"tfds-{key}.lock").acquire()
     with lock:  # All processes of a run arrive here at once.
-        stored = load(path)
-        if not stored or stored["version"] != _version(_about(stored)):
-            stored = _prepare(source, data_dir, mirror)
-            store(path, stored)
-    about = _about(stored)
-    return about, {split: stored[f"records/{split}"] for split in about["shards"]}
+        version, _, content = (_INDEXES.get(key) or b"").partition(b" ")
+        if not content or version != _version(_parsed(content)[0]):
+            with tempfile.TemporaryDirectory() as folder:
+                _run_program(source, data_dir, mirror, Path(folder, "index.npz"))
+                content = Path(folder, "index.npz").read_bytes()
+            _INDEXES.set(key, _version(_parsed(content)[0]) + b" " + content)
+    return _parsed(content)
 
 
-def _prepare(source: str, data_dir: Path, mirror: str) -> dict[str, np.ndarray]:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "index.npz")
-        _run_program(source, data_dir, mirror, output)
-        with np.load(output) as file:
-            arrays = dict(file)
-    about = _about(arrays)
-    if "error" in about:
-        raise UserError(about["error"])
-    return arrays | {"version": np.array(_version(about))}
+def _parsed(content: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with np.load(io.BytesIO(content)) as index:
+        about = json.loads(index["about"].item())
+        if "error" in about:
+            raise UserError(about["error"])
+        return about, {split: index[f"records/{split}"] for split in about["shards"]}
 
 
-def _about(index: dict[str, np.ndarray]) -> dict[str, Any]:
-    return json.loads(index["about"].item())
-
-
-def _version(about: dict[str, Any]) -> str:
-    return digest(file_version(shard) for shards in about["shards"].values() for shard in shards)
+def _version(about: dict[str, Any]) -> bytes:
+    shards = [shard for shards in about["shards"].values() for shard in shards]
+    return digest(map(file_version, shards)).encode()
 
 
 def _run_program(source: str, data_dir: Path, mirror: str, output: Path) -> None:
