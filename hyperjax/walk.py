@@ -239,7 +239,8 @@ def hosted(model: Any) -> None:
             return module
         return extended(module, _Intercepted, _interception=(path, answers))
 
-    replace_modules(model, intercepted)
+    if interceptors:
+        replace_modules(model, intercepted)
 
 
 class _Intercepted:
@@ -267,17 +268,19 @@ def replace_modules(model: Any, replace: Callable[[Path, Any], Any]) -> None:
     """
     from flax import nnx
 
-    def is_module(value: Any) -> bool:
-        return isinstance(value, nnx.Module)
+    def is_object(value: Any) -> bool:
+        return isinstance(value, nnx.Pytree)
 
-    modules = list(nnx.iter_modules(model))
-    current = {id(module): replace(path, module) if path else module for path, module in modules}
-    replaced = {id(module) for _, module in modules if current[id(module)] is not module}
-    for parent in current.values():
+    objects = [(path, node) for path, node in nnx.iter_graph(model) if is_object(node)]
+    new = {
+        id(old): replace(path, old) for path, old in objects if path and isinstance(old, nnx.Module)
+    }
+    replaced = {id(old) for _, old in objects if new.get(id(old), old) is not old}
+    for parent in (new.get(id(old), old) for _, old in objects):
         for name, value in list(vars(parent).items()):
-            leaves, structure = jax.tree.flatten(value, is_module)
+            leaves, structure = jax.tree.flatten(value, is_object)
             if replaced.intersection(map(id, leaves)):
-                children = [current.get(id(leaf), leaf) for leaf in leaves]
+                children = [new.get(id(leaf), leaf) for leaf in leaves]
                 setattr(parent, name, jax.tree.unflatten(structure, children))
 
 

@@ -13,7 +13,7 @@ from hyperjax.capsules import specs
 from hyperjax.capsules.layers import KernelAndBias
 from hyperjax.functional import capsules as functions
 from hyperjax.layers.norms import BatchNorm
-from hyperjax.layers.spec import LayerSpec, Shape, method_of
+from hyperjax.layers.spec import LayerSpec, Shape, method_of, numerics
 
 
 class _Decoder(nn.Module):
@@ -27,14 +27,7 @@ class _Decoder(nn.Module):
 
     @nn.nowrap
     def _dense(self, features: int, name: str) -> nn.Module:
-        return nn.Dense(
-            features,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            precision=self.precision,
-            kernel_init=initializers.lecun(),
-            name=name,
-        )
+        return nn.Dense(features, kernel_init=initializers.lecun(), name=name, **numerics(self))
 
 
 class DenseDecoder(_Decoder):

@@ -13,7 +13,7 @@ from hyperjax.functional import capsules as functions
 from hyperjax.functional.norms import zero_masked
 from hyperjax.layers.linear import RealConv
 from hyperjax.layers.norms import BatchNorm
-from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of
+from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of, numerics
 
 
 class KernelAndBias(nn.Module):
@@ -68,11 +68,9 @@ class ConvPrimaryCapsules(nn.Module):
                 (self.window, self.window),
                 strides=stride,
                 padding="VALID",
-                dtype=self.dtype,
-                param_dtype=self.param_dtype,
-                precision=self.precision,
                 method=self.method,
                 name=name,
+                **numerics(self),
             )
 
         x = conv(self.features, 1, "conv")(images, relu=True)
@@ -176,11 +174,9 @@ class DepthwisePrimaryCapsules(nn.Module):
                 strides=stride,
                 padding="VALID",
                 kernel_init=initializers.he(),
-                dtype=self.dtype,
-                param_dtype=self.param_dtype,
-                precision=self.precision,
                 method=self.method,
                 name=f"conv{index}",
+                **numerics(self),
             )
             norm = BatchNorm(
                 features, self.axis_name, self.param_dtype, method=self.method, name=f"norm{index}"

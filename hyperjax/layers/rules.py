@@ -58,16 +58,17 @@ class PHMRule(nn.Module):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.scope is None:  # This runs again when a module adopts the rule.
+            self._is_from_outside = self.parent is None
             self._made_in = _outermost(self.parent).path if self.parent else ()
             return
         if not self.is_initializing() or self.has_variable("params", "rule"):
             return
-        # An RNN's loop shares all the parameters of its cell.
-        is_adopted = "_made_in" in vars(self) and not isinstance(_outermost(self), nn.RNNCellBase)
-        if is_adopted:
+        may_be_stacked = False
+        if not isinstance(_outermost(self), nn.RNNCellBase):  # Its loop shares all parameters.
             require_reachable(self, self)
-        # Only a scan or a vmap closes unknown collections, unless the caller of `init` does.
-        may_be_stacked = is_adopted and not self.is_mutable_collection("any_other")
+            # Only a scan or a vmap closes unknown collections, unless the caller of `init` does.
+            is_closed = not self.is_mutable_collection("any_other")
+            may_be_stacked = is_closed and vars(self).get("_is_from_outside", False)
         # Drawn at once, since its first use may be inside a transform, from which it would leak.
         rule = self._rule(lambda _, draw: draw(self.make_rng("params")))
         self.put_variable("params", "rule", (_Adopted if may_be_stacked else _Unread)(rule))

@@ -44,6 +44,11 @@ def method_of(layer: Any, is_initializing: bool = False) -> str:
     return "block" if is_initializing or block_only.value else layer.method
 
 
+def numerics(module: Any) -> dict[str, Any]:
+    """The fields that a module passes on to the layers in it."""
+    return {name: getattr(module, name) for name in ("dtype", "param_dtype", "precision")}
+
+
 class LayerSpec(NamedTuple):
     """A layer, in one call.
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from hyperjax import capsules as caps
+from hyperjax.layers.spec import numerics
 from hyperjax.models.classifier import Batch, Classifier
 
 _RECONSTRUCTION_WEIGHT = 0.0005
@@ -117,7 +118,7 @@ class CapsuleNet(Classifier):
     @nn.nowrap
     def _primary(self, images: jax.Array, train: bool, mask: jax.Array | None) -> jax.Array:
         fields = {"features": self.width, "method": self.method, "name": "primary"}
-        fields |= self._numerics()
+        fields |= numerics(self)
         if self.primary == "depthwise":
             stage: Any = caps.DepthwisePrimaryCapsules
             stage = nn.remat(stage, static_argnums=(2,)) if self.remat else stage
@@ -132,7 +133,7 @@ class CapsuleNet(Classifier):
     def _route(self, x: jax.Array) -> jax.Array:
         if self.routing == "attention":
             return caps.AttentionCapsules(
-                self.num_classes, gain=_ROUTING_GAIN, name="routing", **self._numerics()
+                self.num_classes, gain=_ROUTING_GAIN, name="routing", **numerics(self)
             )(x)
         types = self.capsule_types if self.primary == "conv" and not self.one_transform else 1
         return caps.RoutedCapsules(
@@ -143,7 +144,7 @@ class CapsuleNet(Classifier):
             gain=_ROUTING_GAIN,
             method=self.method,
             name="routing",
-            **self._numerics(),
+            **numerics(self),
         )(x)
 
     @nn.nowrap
@@ -156,24 +157,20 @@ class CapsuleNet(Classifier):
         mask: jax.Array | None,
     ) -> jax.Array:
         if self.decoder == "dense":
-            return caps.DenseDecoder(image_shape, name="decoder", **self._numerics())(
+            return caps.DenseDecoder(image_shape, name="decoder", **numerics(self))(
                 capsules, labels
             )
         if self.decoder == "thumbnail":
             shape = (*_THUMBNAIL, image_shape[-1])
-            small = caps.DenseDecoder(shape, name="decoder", **self._numerics())(capsules, labels)
+            small = caps.DenseDecoder(shape, name="decoder", **numerics(self))(capsules, labels)
             return jax.image.resize(small, (small.shape[0], *image_shape), "bilinear")
         return caps.ClassIndependentDecoder(
             image_shape,
             axis_name=self.axis_name,
             method=self.method,
             name="decoder",
-            **self._numerics(),
+            **numerics(self),
         )(capsules, labels, train, mask)
-
-    @nn.nowrap
-    def _numerics(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "param_dtype": self.param_dtype, "precision": self.precision}
 
     def scores(self, images: jax.Array) -> jax.Array:
         return self(images).lengths  # Under jit, the unused decoder is dropped.

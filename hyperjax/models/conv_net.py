@@ -11,6 +11,7 @@ from jax import lax
 from hyperjax import initializers
 from hyperjax.functional.capsules import checked_images, require_positive
 from hyperjax.layers.linear import RealConv
+from hyperjax.layers.spec import numerics
 from hyperjax.models.classifier import Classifier
 
 _STAGES, _WINDOW, _DROPOUT = 3, 5, 0.5
@@ -40,12 +41,7 @@ class ConvNet(Classifier):
         """Training needs the random stream ``"dropout"``."""
         require_positive(self, "width", "hidden")
         x = checked_images("ConvNet", images, 2**_STAGES)
-        fields: dict[str, Any] = {
-            "dtype": self.dtype,
-            "param_dtype": self.param_dtype,
-            "precision": self.precision,
-            "kernel_init": initializers.he(),
-        }
+        fields: dict[str, Any] = numerics(self) | {"kernel_init": initializers.he()}
         stage = nn.remat(_stage) if self.remat else _stage
         for index in range(_STAGES):
             name, window = f"conv{index}", (_WINDOW, _WINDOW)

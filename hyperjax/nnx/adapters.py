@@ -141,7 +141,7 @@ def add_adapters(
     walk.replace_modules(model, lambda _, m: _adapted(m, updates[id(m)]) if id(m) in updates else m)
     if root := layers.get(""):
         root.adapter = updates[id(root)]
-        if not isinstance(root, LinearLayer):  # Ours add their update themselves.
+        if not isinstance(root, LinearLayer | Adapted):  # These add an update themselves.
             root.promote_dtype = nnx.data(_AddingUpdate(root))
 
 
@@ -240,26 +240,29 @@ def _fresh(
 
 
 class Adapted:
-    """Mixed into a layer's class. Whatever reads ``kernel`` gets the update too."""
+    """Mixed into a layer's class. Whatever reads ``kernel`` gets the update too.
+
+    One that is merged on its own, and not within its parent, stays of this class without an update.
+    """
 
     adapter: KroneckerUpdate
-    _definition: nnx.GraphDef[Any]
+    _blank: nnx.GraphDef[Any]  # A layer of the first class, without any variable.
 
     @property
     def kernel(self) -> Any:
-        return self.adapter.added_to(vars(self)["kernel"][...])
+        variable = vars(self)["kernel"]
+        return self.adapter.added_to(variable[...]) if "adapter" in vars(self) else variable
 
     @kernel.setter
     def kernel(self, variable: nnx.Variable) -> None:
         vars(self)["kernel"] = variable
 
     def unadapted(self) -> Any:
-        """A layer of the first class, with the same variables but no update."""
-        state = nnx.state(self, lambda path, _: path[0] != "adapter")
-        layer = nnx.merge(self._definition, state)
-        for name in vars(layer):
-            if not name.startswith("_"):  # A mode may have been set since, or a module be shared.
-                vars(layer)[name] = vars(self)[name]
+        """A layer of the first class, with the same attributes but no update."""
+        layer = nnx.merge(self._blank, nnx.State({}))
+        vars(layer).update(vars(self))
+        for name in vars(self).keys() & {"adapter", "_blank"}:
+            delattr(layer, name)
         return layer
 
 
@@ -268,12 +271,18 @@ class _AdaptedLinear(Adapted):
         """A sum of two products, of which only the thin one has weights that train."""
         frozen = self.unadapted()
         y = frozen(inputs, *args, **options)
+        if "adapter" not in vars(self):
+            return y
         return (y + self.adapter(inputs, frozen.precision)).astype(y.dtype)
 
 
-def _adapted(layer: nnx.Module, update: KroneckerUpdate) -> nnx.Module:
+def _adapted(layer: Any, update: KroneckerUpdate) -> nnx.Module:
+    layer = layer.unadapted() if isinstance(layer, Adapted) else layer
+    blank = nnx.clone(layer)
+    while names := list(nnx.state(blank)):  # What is shared shows under one name at a time.
+        delattr(blank, names[0])
     mixin = _AdaptedLinear if type(layer) is nnx.Linear else Adapted
-    return walk.extended(layer, mixin, adapter=update, _definition=nnx.graphdef(layer))
+    return walk.extended(layer, mixin, adapter=update, _blank=nnx.graphdef(blank))
 
 
 class _AddingUpdate(nnx.Module):

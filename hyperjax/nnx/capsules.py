@@ -18,7 +18,7 @@ from hyperjax.capsules import specs
 from hyperjax.checks import require_features, require_integer
 from hyperjax.functional import capsules as functions
 from hyperjax.functional.norms import zero_masked
-from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of
+from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of, numerics
 from hyperjax.nnx.linear import RealConv, with_fields
 from hyperjax.nnx.norms import BatchNorm
 from hyperjax.ops.capsules import require_routing
@@ -81,15 +81,13 @@ class ConvPrimaryCapsules(_CapsuleLayer):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         functions.require_positive(self, "in_features", "types", "dim", "features", "window")
-        conv = functools.partial(
+        conv: Any = functools.partial(
             RealConv,
             kernel_size=(self.window, self.window),
             padding="VALID",
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            precision=self.precision,
             method=self.method,
             rngs=rngs,
+            **numerics(self),
         )
         self.conv = conv(self.in_features, self.features)
         self.capsules = conv(self.features, self.types * self.dim, strides=2)
@@ -202,11 +200,9 @@ class DepthwisePrimaryCapsules(_CapsuleLayer):
                 strides=stride,
                 padding="VALID",
                 kernel_init=initializers.he(),
-                dtype=self.dtype,
-                param_dtype=self.param_dtype,
-                precision=self.precision,
                 method=self.method,
                 rngs=rngs,
+                **numerics(self),
             )
             norm = BatchNorm(features, self.axis_name, self.param_dtype, self.method, rngs)
             setattr(self, f"conv{index}", conv)
@@ -444,13 +440,7 @@ class ClassIndependentDecoder(_CapsuleLayer):
 
 def _dense(decoder: _CapsuleLayer, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(
-        inputs,
-        outputs,
-        dtype=decoder.dtype,
-        param_dtype=decoder.param_dtype,
-        precision=decoder.precision,
-        kernel_init=initializers.lecun(),
-        rngs=rngs,
+        inputs, outputs, kernel_init=initializers.lecun(), rngs=rngs, **numerics(decoder)
     )
 
 

@@ -211,6 +211,27 @@ def test_a_layer_in_two_places_stays_one_also_in_a_plain_list():
     assert_close(model.first.kernel[...], kernel)
 
 
+def test_one_layer_of_a_model_is_converted_merged_and_adapted_again_on_its_own():
+    x, model = normal(2, 4), at_random(lambda rngs: adapted(Net(rngs), n=2))
+    expected, params = call(model, x), nnx.to_pure_dict(nnx.state(model.head))
+    kernel = params["kernel"] + kronecker_sum(params["adapter"])
+    assert_close(hj.to_real(model.head)["kernel"], kernel)
+    merge_adapters(model.head)
+    assert_close((call(model, x), model.head.kernel[...]), (expected, kernel), 1e-5)
+    add_adapters(model, patterns="head", rngs=nnx.Rngs(3))
+    assert_close(call(model, x), expected, 1e-5)
+    merge_adapters(model)
+    assert type(model.head) is nnx.Linear
+    assert_close(call(model, x), expected, 1e-5)
+
+
+def test_a_layer_keeps_what_it_gained_while_it_was_adapted():
+    model = adapted(at_random(Net))
+    model.head.seen = nnx.Variable(7)
+    merge_adapters(model)
+    assert model.head.seen.get_value() == 7
+
+
 def test_merging_leaves_a_tied_layer_alone():
     def make(rngs):
         model = Net(rngs)

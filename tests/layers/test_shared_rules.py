@@ -185,6 +185,19 @@ def test_a_rule_made_in_setup_must_be_an_attribute_to_cross_a_transform():
         rule_shapes(Stack(False))
 
 
+def test_a_rule_made_in_the_setup_of_a_stacked_module_is_each_layers_own():
+    class Own(nn.Module):
+        def setup(self):
+            self.rule = hj.PHMRule(2)
+            self.dense = with_rule(self.rule)(4)
+
+        def __call__(self, x, _):
+            return self.dense(x), None
+
+    stack = nn.scan(Own, length=3, **OVER_PARAMS)
+    assert rule_shapes(Model(lambda _, x: stack()(x, None), lambda: None)) == [(3, 2, 2, 2)]
+
+
 def test_a_rule_from_outside_serves_a_whole_transformed_model_and_a_cell():
     dense = with_rule(hj.PHMRule(2))
     for model in (nn.remat(Step)(dense), nn.jit(Step)(dense), nn.RNN(hj.HyperGRUCell(4, dense))):
