@@ -103,7 +103,7 @@ def main(argv: list[str] | None = None) -> int:
                 "--config=configs/quickstart.py",
                 f"--workdir={workdir}",
             ],
-            "Speed, with tuned paths": ["-m", "benchmarks.speed", *cases, *_CONTENDERS],
+            "Speed, with autotuning": ["-m", "benchmarks.speed", *cases, *_CONTENDERS],
         }
         outcomes += [
             run(title, command, environment, deadline) for title, command in checks.items()

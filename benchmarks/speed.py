@@ -113,9 +113,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     peak = matmul_peak(arguments.dtype, arguments.rounds)
-    print(
-        "peak: the operations of the plain definition, as a share of that. A fast path does fewer."
-    )
+    print("peak: the operations of the plain definition, as a share of that. We do fewer.")
     print("first: from making the model to its first result, with a cold / warm compilation cache.")
     rows = []
     for text in arguments.cases or (cases.HEADLINE if arguments.headline else cases.TARGETS):

@@ -98,7 +98,7 @@ class CapsuleNet(nn.Module):
             primary, count = [nn.Conv2d(256, 256, 9, 2)], 32 * ((size - 17) // 2 + 1) ** 2
         else:
             primary, count = [nn.Flatten(), nn.Linear(256 * (size - 8) ** 2, 48)], 6
-        self.front = nn.Sequential(nn.Conv2d(channels, 256, 9), nn.ReLU(True), *primary)
+        self.primary = nn.Sequential(nn.Conv2d(channels, 256, 9), nn.ReLU(True), *primary)
         self.transform = nn.Parameter(0.1 * torch.randn(count, CLASSES, 8, 16))
         if self.plus:
             seed = size - 22
@@ -117,7 +117,7 @@ class CapsuleNet(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        primary = squash(self.front(x).movedim(1, -1).reshape(len(x), -1, 8))
+        primary = squash(self.primary(x).movedim(1, -1).reshape(len(x), -1, 8))
         votes = torch.einsum("bid,ijde->bjie", primary, self.transform).contiguous()
         logits = votes.new_zeros(votes.shape[:3])
         for remaining in (2, 1, 0):

@@ -35,7 +35,7 @@ class Problem(NamedTuple):
         inputs, outputs: Real channels in a group.
         algebra: None for a learned rule.
         mask_shape: That of the mask by which the kernel was multiplied, with a component axis.
-        is_initializing: Whether only the shape of the result matters.
+        needs_block: Whether to take the block kernel whatever the method: no other would gain.
     """
 
     batch: int
@@ -46,7 +46,8 @@ class Problem(NamedTuple):
     n: int
     dtype: DTypeLike
     mask_shape: tuple[int, ...] | None = None
-    is_initializing: bool = False
+    precision: lax.PrecisionLike = None
+    needs_block: bool = False
 
     def factorable(self, is_forced: bool = False) -> Algebra | None:
         """The algebra, if its factorisation may replace the block kernel.
@@ -99,7 +100,7 @@ class Backend(abc.ABC):
 
     Attributes:
         algebra: The one whose factorisation replaces the block kernel, if any.
-        precision: The layer's, which has no bearing on the choice.
+        precision: The layer's. `product.choose` sets it, so `variants` need not.
     """
 
     algebra: Algebra | None = None

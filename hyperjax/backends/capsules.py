@@ -33,6 +33,7 @@ def dense_primary(method: str, precision: lax.PrecisionLike, *operands: jax.Arra
     """`capsules.dense_primary` of the images, the kernel, the bias and the dense matrix."""
     images, kernel, _, dense = operands
     if method == "tuned":
+        # Work folders hold their choices under this description.
         layer = f"front of {images.shape[1:]}, kernel {kernel.shape}, {dense.shape[1]} outputs"
         has_kernels = is_native(method, images.dtype) and default_device().platform == "cpu"
         methods = ["block", "matmul", *(["native"] if has_kernels else [])]

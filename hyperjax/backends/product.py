@@ -37,7 +37,7 @@ _FORCED = {
     "factored_conv": _Method(Block, True),
     "native": _Method(Native, None),
 }
-# "auto" takes the cheapest variant of the first tier where that `wins`, and otherwise `Block`.
+# "auto" finds the cheapest variant in each tier. It takes the first that `wins`, or else `Block`.
 _TIERS: list[list[type[Backend]]] = [[Unexpanded], [Native], [Patches, Winograd]]
 
 METHODS = ("auto", "tuned", *_FORCED)
@@ -61,10 +61,11 @@ def is_native(method: str, dtype: DTypeLike) -> bool:
 
 def choose(method: str, problem: Problem) -> Backend:
     """The backend for any method but "tuned". One that cannot serve gives way to "auto"."""
-    if method != "auto" and (backend := _forced(method, problem)):
-        return backend
-    best = (_cheapest(tier, problem) for tier in _TIERS)
-    return next((backend for backend in best if backend and backend.wins(problem)), Block())
+    backend = None if method == "auto" else _forced(method, problem)
+    if backend is None:
+        best = (_cheapest(tier, problem) for tier in _TIERS)
+        backend = next((each for each in best if each and each.wins(problem)), Block())
+    return dataclasses.replace(backend, precision=problem.precision)
 
 
 def _forced(method: str, problem: Problem) -> Backend | None:
@@ -102,26 +103,20 @@ class Product(NamedTuple):
     is_cpu_only: bool = False
 
     @classmethod
-    def of(
-        cls, method: str, problem: Problem, precision: lax.PrecisionLike, *operands: jax.Array
-    ) -> "Product":
+    def of(cls, method: str, problem: Problem, *operands: jax.Array) -> "Product":
         """``operands`` are the input, the rule and the kernel, which "tuned" times the like of."""
         require_method(method)
         is_factored = method in _FORCED and _FORCED[method].is_factored
         if is_factored and not (problem.algebra and problem.algebra.factorisation):
             raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
-        # Tiles need a size. In the other cases nothing is gained, and `Block` compiles soonest.
-        is_plain = (
-            problem.is_initializing or 0 in operands[0].shape or jnp.iscomplexobj(operands[0])
-        )
-        if is_plain or problem.geometry.is_symbolic:
-            return cls(Block(precision=precision), problem.geometry)
+        if problem.needs_block or problem.geometry.is_symbolic:  # Tiles need to know the size.
+            return cls(Block(precision=problem.precision), problem.geometry)
         if not isinstance(problem.batch, int):
             problem = problem._replace(batch=_USUAL_BATCH)
         is_timed_on_cpu = method == "tuned" and default_device().platform == "cpu"
         if method == "tuned":
-            method = autotuning.choose(_benchmark(problem, precision, *operands))
-        backend = dataclasses.replace(choose(method, problem), precision=precision)
+            method = autotuning.choose(_benchmark(problem, *operands))
+        backend = choose(method, problem)
         is_for_cpu = method in AUTOMATIC or is_timed_on_cpu
         return cls(backend, problem.geometry, is_for_cpu and not backend.suits_any_platform)
 
@@ -170,14 +165,13 @@ def for_loop(method: str, weights: Weights) -> Weights:
 
 
 def _benchmark(
-    problem: Problem, precision: lax.PrecisionLike, x: jax.Array, rule: jax.Array, kernel: jax.Array
+    problem: Problem, x: jax.Array, rule: jax.Array, kernel: jax.Array
 ) -> autotuning.Benchmark:
     algebra, geometry = problem.algebra, problem.geometry
 
     def compute(method: str, precision: Any, x: jax.Array, kernel: jax.Array, *learned: Any) -> Any:
         tensor = jnp.asarray(algebra.rule, rule.dtype) if algebra else learned[0]
-        backend = choose(method, problem._replace(dtype=x.dtype))
-        backend = dataclasses.replace(backend, precision=precision)
+        backend = choose(method, problem._replace(dtype=x.dtype, precision=precision))
         return Product(backend, geometry).multiply(x, tensor, kernel, Epilogue())
 
     parts = [
@@ -188,7 +182,8 @@ def _benchmark(
         *([f"mask {problem.mask_shape}"] if problem.mask_shape else []),
     ]
     operands = [x, kernel] if algebra else [x, kernel, rule]
-    return autotuning.Benchmark(", ".join(parts), candidates(problem), compute, operands, precision)
+    layer, methods = ", ".join(parts), candidates(problem)
+    return autotuning.Benchmark(layer, methods, compute, operands, problem.precision)
 
 
 def _describe(axis: Axis) -> str:

@@ -224,9 +224,8 @@ class Operands:
         require_features(self.owner, x, self.n * groups * self.kernel.shape[-2], self.n * groups)
         x = jnp.asarray(x, result_type(self.dtype, x, self.kernel))
         if self.rule.rotates:
-            scale = (
-                None if epilogue.scale is None else swap_channel_blocks(epilogue.scale, 4, groups)
-            )
+            scale = epilogue.scale
+            scale = None if scale is None else swap_channel_blocks(scale, 4, groups)
             real = self._linear(x.dtype, groups)
             y = real.multiply(swap_channel_blocks(x, 4, groups), geometry, Epilogue(scale))
             return dataclasses.replace(epilogue, scale=None)(swap_channel_blocks(y, groups, 4))
@@ -269,13 +268,21 @@ class Operands:
 
     def _chosen(self, x: jax.Array, geometry: Geometry) -> tuple[Product, jax.Array, jax.Array]:
         """The product with ``x``, and its `typed` weights."""
-        sizes = x.shape[0], x.shape[-1] // geometry.groups, self.features // geometry.groups
-        mask = None if self.mask is None else (1, *np.shape(self.mask))[-self.kernel.ndim :]
+        mask_shape = None if self.mask is None else (1, *np.shape(self.mask))[-self.kernel.ndim :]
         problem = Problem(
-            *sizes, geometry, self.rule.algebra, self.n, x.dtype, mask, self.is_initializing
+            batch=x.shape[0],
+            inputs=x.shape[-1] // geometry.groups,
+            outputs=self.features // geometry.groups,
+            geometry=geometry,
+            algebra=self.rule.algebra,
+            n=self.n,
+            dtype=x.dtype,
+            mask_shape=mask_shape,
+            precision=self.precision,
+            needs_block=self.is_initializing or 0 in x.shape or jnp.iscomplexobj(x),
         )
         tensor, kernel = self.typed(x.dtype)
-        return Product.of(self.method, problem, self.precision, x, tensor, kernel), tensor, kernel
+        return Product.of(self.method, problem, x, tensor, kernel), tensor, kernel
 
 
 @jax.tree_util.register_dataclass

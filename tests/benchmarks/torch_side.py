@@ -72,8 +72,8 @@ def capsule_net(name, weights, size, channels):
     else:
         paths = ["dense0", "dense1", "dense2"]
         channels_first(weights, ["decoder/dense2/kernel", "decoder/dense2/bias"], channels)
-    load(model.front[0], weights, "primary/conv")
-    load(model.front[-1], weights, "primary/capsules")
+    load(model.primary[0], weights, "primary/conv")
+    load(model.primary[-1], weights, "primary/capsules")
     put(model.transform, weights["routing/transform"])
     layers = [layer for layer in model.decoder if hasattr(layer, "weight")]
     for layer, path in zip(layers, paths, strict=True):

@@ -46,7 +46,7 @@ def test_steps_stay_on_the_gpu_and_every_product_takes_the_precision(kernels, ca
 
 
 @pytest.mark.parametrize(("method", "precision"), [("block", None), ("matmul", "highest")])
-def test_forced_paths_take_the_precision_too(method, precision):
+def test_forced_backends_take_the_precision_too(method, precision):
     model = hj.models.create("qcn_plus", width=2, method=method, precision=precision)
     images = jnp.ones((1, 23, 23, 1))
     variables = jax.eval_shape(model.init, jax.random.key(0), images)

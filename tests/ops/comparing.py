@@ -1,4 +1,4 @@
-"""Compares a path's values and gradients with the block kernel's."""
+"""Compares a backend's values and gradients with the block kernel's."""
 
 import jax
 import numpy as np

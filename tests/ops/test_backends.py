@@ -9,6 +9,7 @@ from jax.experimental import checkify
 
 import hyperjax as hj
 from hyperjax.backends import METHODS, Problem, capsules, product, tiled
+from hyperjax.backends.xla import Block
 from hyperjax.ops.geometry import Axis, Geometry
 from hyperjax.testing import assert_close, random_like
 from tests.layers.oracles import definition
@@ -118,6 +119,22 @@ def test_large_maps_get_winograd_and_wide_layers_the_eight_products(monkeypatch)
     monkeypatch.setenv("HYPERJAX_KERNELS", "none")
     assert product.choose("auto", problem(112, 32)).tiles == (4, 4)
     assert product.choose("auto", problem(896, 4)).algebra == hj.algebra.QUATERNION
+
+
+def test_a_new_backend_is_one_class_and_one_row(monkeypatch):
+    class TapByTap(Block):
+        """For 1-D windows with no stride or padding."""
+
+        def convolve(self, x, arrays, geometry):
+            (axis,) = geometry.axes
+            return sum(x[:, i : i + axis.outputs] @ tap for i, tap in enumerate(arrays[0]))
+
+    monkeypatch.setattr(product, "_TIERS", [[TapByTap]])
+    layer = hj.PHMConv(8, 3, padding="VALID")
+    variables, x = _variables(layer, (2, 7, 8))
+    assert jax.jit(layer.apply).lower(variables, x).as_text().count("stablehlo.dot_general") == 3
+    assert_equals_block(layer, x.shape)
+    assert_close(hj.prepare(layer, variables, x)(x), definition(layer)(variables["params"], x))
 
 
 @pytest.mark.parametrize("kernels", ["", "none"])
