@@ -25,7 +25,6 @@ from hyperjax.errors import UserError
 _LARGE_BYTES = 2**30
 _COLUMNS = 8  # Of an image's measures: its shape, whether it is cut to 8 bits, and its extent.
 _Splits = dict[str, Examples]
-_Extents = dict[str, list[Extent]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +83,13 @@ def open_dataset(
         splits[TEST] = test.take(np.arange(n), f"the first {n:,} images of {test.description}")
     labels.require_trainable(opened, splits)
 
-    splits, extents = _survey(splits, options)
+    splits = _survey(splits, options)
     if preprocessing is None:
-        own = [role for role in splits if tests_itself or role != TEST]
-        scale = _choose_scale({role: splits[role] for role in own}, extents, options)
+        roles = (TRAIN, VALIDATION, TEST) if tests_itself else (TRAIN, VALIDATION)
+        scale = _choose_scale([splits[role] for role in roles if role in splits], options)
         preprocessing = _choose_geometry(splits[TRAIN].shapes, options).on_scale(scale)
         if not tests_itself:
-            _require_on_scale(splits[TEST], extents[TEST], preprocessing)
+            _require_on_scale(splits[TEST], preprocessing)
     if check:
         check(preprocessing.shape, len(opened.class_names))
     given = _given_statistics(opened.name, preprocessing.channels, options) if is_new else {}
@@ -132,10 +131,9 @@ def open_evaluation(
     """
     known: Any = {"layout": options.layout or preprocessing.layout, "dtype": preprocessing.dtype}
     options = dataclasses.replace(options, **known)
-    if options.pixel_range:
-        preprocessing = preprocessing.on_scale(given_scale(options.pixel_range))
-    splits, extents = _survey({TEST: _examples_to_score(source, class_names, options)}, options)
-    _require_on_scale(splits[TEST], extents[TEST], preprocessing)
+    preprocessing = preprocessing.described_by(options)
+    splits = _survey({TEST: _examples_to_score(source, class_names, options)}, options)
+    _require_on_scale(splits[TEST], preprocessing)
     return _load_to_score(splits, preprocessing, options)
 
 
@@ -144,7 +142,7 @@ def open_undivided(
 ) -> Split:
     """`open_evaluation` for the images that `open_dataset` draws its held-out splits from."""
     examples = _examples_to_score(source, class_names, options, (TRAIN, VALIDATION, TEST))
-    return _load_to_score(_survey({TEST: examples}, options)[0], preprocessing, options)
+    return _load_to_score(_survey({TEST: examples}, options), preprocessing, options)
 
 
 def _load_to_score(splits: _Splits, preprocessing: Preprocessing, options: Options) -> Split:
@@ -174,13 +172,13 @@ def _examples_to_score(
     return labels.matched(opened, opened.splits[split], class_names, options)
 
 
-def _survey(splits: _Splits, options: Options) -> tuple[_Splits, _Extents]:
-    """A first pass over the images: the readable ones, with their shapes, and their extents."""
-    readable, extents, corrupt, cut = {}, {}, list[str](), []
+def _survey(splits: _Splits, options: Options) -> _Splits:
+    """A first pass over the images: the readable ones, with their shapes and extents."""
+    readable, corrupt, cut = {}, list[str](), []
     for role, examples in splits.items():
         images, rows = examples.images, examples.rows
         if images.shape:
-            readable[role], extents[role] = examples, _enough_extents(examples)
+            readable[role] = dataclasses.replace(examples, extents=images.extents(rows))
             continue
         measure = partial(_measures, examples, options.skip_corrupt)
         job = Job(measure, np.dtype((float, _COLUMNS)), options.workers)
@@ -192,14 +190,15 @@ def _survey(splits: _Splits, options: Options) -> tuple[_Splits, _Extents]:
         if not good.any():
             raise UserError(f"No image of {examples.description} can be read: {some(corrupt)}.")
         cut += [(images.name(rows[i]), table[i, 6]) for i in np.flatnonzero(table[:, 3])]
-        readable[role] = dataclasses.replace(examples, shapes=table[:, :3].astype(int)).take(good)
         distinct = np.unique(table[good, 4:], axis=0).tolist()
-        extents[role] = [Extent(KINDS[int(k)], low, high, bool(w)) for k, low, high, w in distinct]
+        extents = [Extent(KINDS[int(k)], low, high, bool(w)) for k, low, high, w in distinct]
+        shapes = table[:, :3].astype(int)
+        readable[role] = dataclasses.replace(examples, shapes=shapes, extents=extents).take(good)
     if corrupt:
         files = "file" if len(corrupt) == 1 else "files"
         log.warning("Skipped %d corrupt %s: %s.", len(corrupt), files, some(corrupt, 10))
     require_enough_bits(cut, options.dtype, options)
-    return readable, extents
+    return readable
 
 
 def _measures(examples: Examples, skip_corrupt: bool, index: int) -> tuple[float, ...]:
@@ -212,40 +211,21 @@ def _measures(examples: Examples, skip_corrupt: bool, index: int) -> tuple[float
     return *shape, is_cut, KINDS.index(kind), low, high, whole
 
 
-def _enough_extents(examples: Examples) -> list[Extent]:
-    """Of images with one shape and one type. A bright byte settles the scale of them all."""
-    if isinstance(examples.images, ArrayImages):
-        return [examples.images.extent]
-    extents = []
-    for row in examples.rows:
-        extents.append(examples.images.measure(row).extent)
-        if extents[-1].kind == "uint8" and extents[-1].high > 127:
-            break
-    return extents
-
-
-def _title(examples: Examples) -> str:
-    return getattr(examples.images, "title", examples.description)
-
-
-def _choose_scale(splits: _Splits, extents: _Extents, options: Options) -> Scale:
+def _choose_scale(splits: Sequence[Examples], options: Options) -> Scale:
     if options.dtype == "float32":
-        for images in {examples.images for examples in splits.values()}:
+        for images in {examples.images for examples in splits}:
             if isinstance(images, ArrayImages):
                 _report_rounding(images.array, images.title)
         return Scale({})
     if options.pixel_range:
-        return given_scale(options.pixel_range, (e for role in splits for e in extents[role]))
-    roles = sorted(splits, key=lambda role: role != TRAIN)
-    return conventional_scale([(_title(splits[role]), extents[role]) for role in roles])
+        return given_scale(options.pixel_range, (e for split in splits for e in split.extents))
+    return conventional_scale([(e.images.title or e.description, e.extents) for e in splits])
 
 
-def _require_on_scale(
-    examples: Examples, found: list[Extent], preprocessing: Preprocessing
-) -> None:
+def _require_on_scale(examples: Examples, preprocessing: Preprocessing) -> None:
+    name, in_file = examples.images.title or examples.description, bool(examples.images.location)
     if preprocessing.dtype == "uint8":
-        in_file = bool(examples.images.location)
-        preprocessing.scale.require_suited(found, len(examples), _title(examples), in_file)
+        preprocessing.scale.require_suited(examples.extents, len(examples), name, in_file)
 
 
 def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:

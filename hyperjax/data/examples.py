@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hyperjax.data.files import log
 from hyperjax.data.images import Images
+from hyperjax.data.scale import Extent
 
 TRAIN, VALIDATION, TEST = "training", "validation", "test"
 _SPLIT_WORDS = {
@@ -28,6 +29,7 @@ class Examples:
     Attributes:
         is_published: Their source gives them as one of its splits.
         shapes: Each image's height, width and channels, once they have been checked.
+        extents: What their pixels are like, likewise.
         affine_seed: If set, each stands for a random affine transform of its image.
     """
 
@@ -37,6 +39,7 @@ class Examples:
     shapes: np.ndarray
     description: str
     is_published: bool = False
+    extents: Sequence[Extent] = ()
     affine_seed: int | None = None
 
     def __len__(self) -> int:

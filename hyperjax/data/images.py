@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 Pixels: TypeAlias = "np.ndarray | Image.Image"
 _REMEDY = "Replace or remove it."
 _DARK = 16  # What is left of 12 bits in the top 8 of 16.
-_PNG_BIT_DEPTH = 24  # Its place in the file.
+_ORIENTATION, _TIFF_BITS = 274, 258  # The numbers of those tags.
+_DEEP_COLOUR_PNG = re.compile(rb"(?s)\x89PNG.{20}\x10[^\0]")  # Its bit depth, then its colour type.
 _PPM_WHITE = re.compile(rb"P[36](?:(?:\s|#.*+)++(\d+)){3}")
 # For each EXIF orientation: whether to swap the axes, then the steps down and across.
 _TURNS = {
@@ -53,6 +54,8 @@ class Images(abc.ABC):
     """The shape of every image, where that is known and all are known to be readable."""
     location: str = ""
     """Where their files are, if they have any."""
+    title: str = ""
+    """What the user calls all of them, where that says more than the name of their split."""
 
     @abc.abstractmethod
     def read(self, row: int, factor: int = 1) -> Pixels:
@@ -74,9 +77,18 @@ class Images(abc.ABC):
         image = np.asarray(self.read(row))
         return Measures(image.shape, Extent.of(image))
 
+    def extents(self, rows: np.ndarray) -> list[Extent]:
+        """Of images that have a `shape`, and so one type. A bright byte settles their scale."""
+        found = []
+        for row in rows:
+            found.append(extent := self.measure(row).extent)
+            if extent.kind == "uint8" and extent.high > 127:
+                break
+        return found
+
 
 class ArrayImages(Images):
-    """One array ``(images, height, width, channels)``. Its ``title`` says where its ``key`` is."""
+    """One array ``(images, height, width, channels)``."""
 
     def __init__(self, array: np.ndarray, key: str, title: str) -> None:
         self.array, self.key, self.title = array, key, title
@@ -90,6 +102,9 @@ class ArrayImages(Images):
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return digest(self.array[row] for row in rows)
+
+    def extents(self, rows: np.ndarray) -> list[Extent]:
+        return [self.extent]
 
 
 class FileImages(Images):
@@ -144,7 +159,7 @@ def measure(content: bytes, name: str) -> Measures:
     A JPEG is read at an eighth of its size, which is quicker and still takes every byte.
     """
     with _opened(content, name) as image:
-        (width, height), is_cut = image.size, _is_deep_colour(image, content)
+        width, height = image.size
         is_draft = image.draft(None, (1, 1))
         pixels = upright(image, name)
         shape = pixels.shape
@@ -152,7 +167,7 @@ def measure(content: bytes, name: str) -> Measures:
             shape = (width, height, shape[2]) if _turn(image)[0] else (height, width, shape[2])
     if is_draft and pixels.max() < _DARK:  # Shrinking may have averaged its bright spots away.
         pixels = np.asarray(decode(content, name))
-    return Measures(shape, Extent.of(pixels), is_cut)
+    return Measures(shape, Extent.of(pixels), is_deep_colour(content, name))
 
 
 def upright(image: Image.Image, name: str) -> np.ndarray:
@@ -194,11 +209,6 @@ def require_enough_bits(cut: Sequence[tuple[str, float]], dtype: str, options: O
         )
 
 
-def is_deep_colour(content: bytes, name: str) -> bool:
-    with _opened(content, name) as image:
-        return _is_deep_colour(image, content)
-
-
 @contextlib.contextmanager
 def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
     from PIL import Image, UnidentifiedImageError
@@ -214,23 +224,18 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
             raise UserError(f"{name} is over the limit of {limit:,} pixels. Shrink it.") from None
 
 
-def _is_deep_colour(image: Image.Image, content: bytes) -> bool:
-    """Whether the file's header declares more than the 8 bits that Pillow keeps of colour."""
-    from PIL import ExifTags
-
-    if image.mode not in ("RGB", "RGBA", "CMYK"):
-        return False
-    if image.format == "TIFF":
-        return bool(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)) > 8)
-    if header := _PPM_WHITE.match(content):
-        return int(header[1]) > 255
-    return image.format == "PNG" and content[_PNG_BIT_DEPTH] > 8
+def is_deep_colour(content: bytes, name: str) -> bool:
+    """Whether a file's header declares more than the 8 bits that Pillow keeps of colour."""
+    if content.startswith((b"II", b"MM")):  # A TIFF.
+        with _opened(content, name) as image:
+            bits = np.max(image.getexif().get(_TIFF_BITS, 8))
+            return image.mode in ("RGB", "RGBA", "CMYK") and bool(bits > 8)
+    header = _PPM_WHITE.match(content)
+    return bool(int(header[1]) > 255 if header else _DEEP_COLOUR_PNG.match(content))
 
 
 def _turn(image: Image.Image) -> tuple[bool, int, int]:
-    from PIL import ExifTags
-
     try:
-        return _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+        return _TURNS[image.getexif()[_ORIENTATION]]
     except Exception:  # With no orientation that can be read, viewers show it as it is stored.
         return _TURNS[1]

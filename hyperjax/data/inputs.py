@@ -1,6 +1,5 @@
 """What a user hands a trained model, prepared just as a test split is."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,9 +10,9 @@ import numpy as np
 from hyperjax.data.arrays import RGBA, as_batch, channels_last, is_npy, layout_of, read_npy
 from hyperjax.data.files import existing, find_images, is_image, some, user_path, walk
 from hyperjax.data.images import content_of, decode, is_deep_colour, require_enough_bits, upright
-from hyperjax.data.options import DEFAULTS, Options, is_series
+from hyperjax.data.options import DEFAULTS, Options
 from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, scaled
-from hyperjax.data.scale import Extent, given_scale
+from hyperjax.data.scale import Extent
 from hyperjax.data.sources.arrays import read_examples
 from hyperjax.errors import UserError
 
@@ -38,7 +37,7 @@ def read_images(
     >>> batch.shape, batch[:, 0, 0, 0].tolist()
     ((2, 28, 28, 1), [255, 0])
     """
-    preprocessing = _described(preprocessing, options)
+    preprocessing = preprocessing.described_by(options)
     fitted, found = [], dict[bool, list[tuple[str, Extent]]]()
     for batch, name, in_file in _batches(images, preprocessing, options):
         extent = Extent.of(batch)
@@ -56,7 +55,7 @@ def find_inputs(
     given: str, preprocessing: Preprocessing, options: Options = DEFAULTS
 ) -> list[Input]:
     """The examples in a file, or in the files of a folder."""
-    path, preprocessing = existing(given), _described(preprocessing, options)
+    path, preprocessing = existing(given), preprocessing.described_by(options)
     files = list(walk(path)) if path.is_dir() else []
     if any(map(is_npy, files)) and (preprocessing.is_series or not any(map(is_image, files))):
         return [Input(str(path / file), path / file) for file in files if is_npy(file)]
@@ -72,14 +71,6 @@ def find_inputs(
         require_fit(first.shape, preprocessing, name)
         found += [Input(f"{name}[{index}]", example) for index, example in enumerate(batch)]
     return found
-
-
-def _described(preprocessing: Preprocessing, options: Options) -> Preprocessing:
-    if options.layout and is_series(options.layout) == preprocessing.is_series:
-        preprocessing = dataclasses.replace(preprocessing, layout=options.layout)
-    if options.pixel_range:
-        preprocessing = preprocessing.on_scale(given_scale(options.pixel_range))
-    return preprocessing
 
 
 def _is_batch(shape: tuple[int, ...], preprocessing: Preprocessing) -> bool:

@@ -16,9 +16,11 @@ from hyperjax.data.options import Options
 from hyperjax.errors import UserError
 
 # What a missing value becomes as text.
-_MISSING = {"", "?", "nan", "NaN", "None", "NULL", "<NA>", "NA", "N/A", "n/a", "#N/A"}
+_MISSING = re.compile(r"|\?|nan|NaN|None|NULL|<NA>|NA|N/A|n/a|#N/A|#[A-Z/0]+[!?]")
 _FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)%?|\d+%", re.I)
-_LIST = re.compile(r"(?s).+[|;].*|[\[({].*,.*[\])}]")
+_LIST = re.compile(r"(?s).+[|;\t\n].*|[\[({].*,.*[\])}]|\d+(\s+\d+)+")
+# What does not tell one name from another: spaces, quotes, emphasis and terminal colours.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|[\s_\"`]|\*\*")
 _EXACT = "If every label is a class as it is written, set --config.data.exact_labels=True."
 
 
@@ -185,13 +187,13 @@ def require_one_class_a_label(source: Source, options: Options) -> None:
     # A negative number beside names or 0, 1, 2… marks a missing label. ±1 and signed scales do not.
     is_marked = len(numbers) > 2 and numbers[0] < 0 <= numbers[1] <= 1
     is_marked |= len(numbers) == 1 and numbers[0] < 0
-    known, spellings, rare = set(names), dict[str, str](), np.median(counts) / 4
+    known, spellings, rare = set(names), dict[str, str](), np.median(counts) / 3
     for name, count in zip(names, counts, strict=True):
-        letters = filter(str.isprintable, unicodedata.normalize("NFKC", name).casefold())
-        plain = str(int(name)) if is_number(name) else re.sub(r"[ _]+", "", "".join(letters))
+        letters = _MARKUP.sub("", unicodedata.normalize("NFKC", name).casefold())
+        plain = str(int(name)) if is_number(name) else "".join(filter(str.isprintable, letters))
         other = spellings.setdefault(plain, name)
         parts = set(re.split(r"[\s,+&/]+", name)), set(re.split(r"\s*[,+&/]\s*", name))
-        if name in _MISSING or (is_marked and name == str(numbers[0])):
+        if _MISSING.fullmatch(name) or (is_marked and name == str(numbers[0])):
             fault = (
                 f"the label {name!r}, which usually means that an image has none. To leave those "
                 f'images out: --config.data.exclude_classes="({name!r},)"'

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from numpy.random import Generator
 
 from hyperjax.data.images import Pixels, shape_of, upright
-from hyperjax.data.options import is_series
-from hyperjax.data.scale import BYTE, Extent, Scale
+from hyperjax.data.options import Options, is_series
+from hyperjax.data.scale import BYTE, Extent, Scale, given_scale
 from hyperjax.errors import UserError
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
@@ -90,6 +91,12 @@ class Preprocessing:
         ranges = tuple((kind, *limits) for kind, limits in scale.ranges.items())
         return dataclasses.replace(self, pixel_ranges=ranges, clips=scale.clips)
 
+    def described_by(self, options: Options) -> "Preprocessing":
+        """The same, for data with the ``layout`` and ``pixel_range`` that ``options`` give."""
+        is_given = options.layout and is_series(options.layout) == self.is_series
+        found = dataclasses.replace(self, layout=options.layout) if is_given else self
+        return found.on_scale(given_scale(options.pixel_range)) if options.pixel_range else found
+
     def unnormalised(self) -> "Preprocessing":
         """Without what was measured on the training split, which changes no example of a split."""
         return dataclasses.replace(self, mean=(0.0,), std=(1.0,), value_ranges=())
@@ -130,10 +137,7 @@ def leaves_unchanged(preprocessing: Preprocessing, shape: tuple[int, ...] | None
 
 
 def fit(
-    image: Pixels,
-    preprocessing: Preprocessing,
-    name: str,
-    random: np.random.Generator | None = None,
+    image: Pixels, preprocessing: Preprocessing, name: str, random: Generator | None = None
 ) -> np.ndarray:
     """One image at the preprocessing's shape: its centre, or a ``random`` resized crop."""
     from PIL import Image
@@ -218,7 +222,7 @@ def _centre_box(shape: tuple[int, ...], aspect: float, fraction: float) -> Box:
     return left, top, shape[1] - left, shape[0] - top
 
 
-def _random_box(shape: tuple[int, ...], aspect: float, random: np.random.Generator) -> Box:
+def _random_box(shape: tuple[int, ...], aspect: float, random: Generator) -> Box:
     """8% to 100% of the area, stretched by 3/4 to 4/3; the centre if ten draws do not fit."""
     for share, stretch, across, down in random.random((10, 4)).tolist():
         area = shape[0] * shape[1] * (_LEAST_AREA + (1 - _LEAST_AREA) * share)

@@ -86,7 +86,7 @@ def test_keys_name_the_columns_and_complete_the_paths(table):
         open_dataset(path, Options(**keys | {"split_column": "part"}))
 
 
-@pytest.mark.parametrize("spelling", ["{}", "{}.0"])
+@pytest.mark.parametrize("spelling", ["{}", "{}.0", "{:.18e}"])
 def test_numbers_are_classes_in_the_order_of_their_values(table, spelling):
     rows = [(f, spelling.format((2, 9, 10)[NAMES.index(name)]), split) for f, name, split in ROWS]
     assert_whole(open_dataset(table(text(rows))), ("2", "9", "10"))
@@ -171,7 +171,9 @@ def test_a_column_that_may_hold_splits_is_ambiguous(table, headings, cells):
     assert not open_dataset(path, Options(split_column=None)).test.is_published
 
 
-@pytest.mark.parametrize("no, yes", [(0, 1), (0.0, 1.0), ("FALSE", "TRUE"), ("", 1)])
+@pytest.mark.parametrize(
+    "no, yes", [(0, 1), (0.0, 1.0), ("FALSE", "TRUE"), ("0.0E+00", "1.0E+00"), ("", 1)]
+)
 def test_a_column_for_each_class_gives_the_classes(table, no, yes):
     rows = [(f, f"id{f}", *(yes if n == name else no for n in NAMES), s) for f, name, s in ROWS]
     header = ("image", "id", *NAMES, "split")

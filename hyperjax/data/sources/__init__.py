@@ -56,31 +56,20 @@ def _read_folder(path: Path, name: str, options: Options) -> Source:
     has_class_folders = any("/" in file and is_image(file) for file in files)
     if not has_class_folders and (found := list(filter(arrays.is_mat, files))):
         return arrays.read_mat(path, found, name, options)
-    advice = _advice_on_tables(path, files)
-    if found := only_images(path, [file for file in files if not table.is_table(file)]):
-        return _read_classes(path, found, name, options, advice)
-    content = f"holds no images, only {some(files)}" if files else "is empty"
-    raise UserError(f"The folder {path} {content}.\n{advice or _KINDS}")
-
-
-def _advice_on_tables(folder: Path, files: list[str]) -> str:
-    """A table inside a folder is never read unasked: the folder may have classes of its own."""
-    tables = sorted(filter(table.is_table, files), key=lambda file: file.count("/"))
-    if not tables:
-        return ""
-    return (
-        f"To take the classes from {some(tables)}, give the table itself as the source, as in "
-        f"--config.data.source={folder / tables[0]}."
-    )
-
-
-def _read_classes(path: Path, files: list[str], name: str, options: Options, advice: str) -> Source:
+    # A table inside a folder is never read unasked: the folder may have classes of its own.
+    advice = ""
+    if tables := sorted(filter(table.is_table, files), key=lambda file: file.count("/")):
+        advice = (
+            f"To take the classes from {some(tables)}, give the table itself as the source, as in "
+            f"--config.data.source={path / tables[0]}."
+        )
+    if not (found := only_images(path, [file for file in files if not table.is_table(file)])):
+        content = f"holds no images, only {some(files)}" if files else "is empty"
+        raise UserError(f"The folder {path} {content}.\n{advice or _KINDS}")
     try:
-        source = folders.read_folders(path, files, name, options)
+        source = folders.read_folders(path, found, name, options)
     except UserError as error:
-        if advice:
-            raise UserError(f"{error} {advice}") from None
-        raise
+        raise UserError(f"{error} {advice}".strip()) from None
     if advice:
         log.warning("The classes of %s are its folders. %s", name, advice)
     return dataclasses.replace(source, advice=advice)

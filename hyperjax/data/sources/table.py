@@ -29,7 +29,9 @@ _MOST_TITLE_LINES = 100
 _MOST_NAMED = 5
 _MOST_SPLITS = 10
 _WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
-_YES, _NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
+_SAVETXT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")  # As NumPy writes any number.
+_YES = re.compile(r"1(\.0+)?(e\+00)?|true|yes", re.I)
+_FLAG = re.compile(r"|[01](\.0+)?(e\+00)?|true|yes|false|no", re.I)
 _reader = functools.partial(csv.reader, skipinitialspace=True)
 
 
@@ -45,7 +47,7 @@ class _Column(NamedTuple):
     cells: Sequence[str]
 
     def is_flag(self) -> bool:
-        return any(self.cells) and {cell.lower() for cell in self.cells} <= _YES | _NO
+        return any(self.cells) and all(map(_FLAG.fullmatch, set(self.cells)))
 
 
 def is_table(file: str) -> bool:
@@ -74,6 +76,8 @@ def _rows(path: Path, options: Options) -> list[_Row]:
     splits = _split_column(path, columns, others, options, has_classes=classes is not None)
     others = [column for column in others if column is not splits]
     labels = classes.cells if classes else _one_hot_labels(path, lines, others, options)
+    if not options.exact_labels and all(map(_SAVETXT.fullmatch, labels)):
+        labels = [str(float(label)) for label in labels]
     # A column of numbers that has a gap is saved by pandas as 1.0, 2.0 and so on.
     if all(map(_WHOLE_NUMBER.fullmatch, filter(None, labels))):
         labels = [label.partition(".")[0] for label in labels]
@@ -152,7 +156,7 @@ def _one_hot_labels(
             )
     labels = []
     for line, *cells in zip(lines, *(column.cells for column in flags), strict=True):
-        chosen = [name for name, cell in zip(headings, cells, strict=True) if cell.lower() in _YES]
+        chosen = [h for h, cell in zip(headings, cells, strict=True) if _YES.fullmatch(cell)]
         if len(chosen) > 1:
             raise UserError(
                 f"{path}, line {line}, gives its image several classes: {some(map(repr, chosen))}."
