@@ -11,15 +11,14 @@ import re
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor
 from pathlib import Path
 from typing import Any
 
 import jax
-import loky
 import numpy as np
-import psutil
 
 from hyperjax.data import affnist
 from hyperjax.data.cache import cached
@@ -182,8 +181,11 @@ class Split:
         if self.images is not None:
             yield from (self.images[row] for row in rows)
             return
-        if self._reader.kept is None:  # Processes could not share the originals that are kept.
-            self._pool = self._pool or self._job.processes(self.examples)
+        # Processes could not share the originals that are kept.
+        if not self._pool and self._reader.kept is None:
+            self._pool = self._job.processes(self.examples)
+            if self._pool:
+                weakref.finalize(self, self._pool.shutdown)
         starts = range(0, max(1, rows.shape[1]), _CHUNK)
         chunks = [row[start : start + _CHUNK] for row in rows for start in starts]
         with contextlib.closing(self._job.map(chunks, self._pool, 2 * len(starts), seed)) as found:
@@ -316,6 +318,8 @@ class Job:
 
     def processes(self, examples: Examples) -> Executor | None:
         """None where threads are as quick."""
+        import loky
+
         files = len(examples) if examples.images.location else 0
         if self._count() <= _MOST_THREADS or files <= _MOST_FILES_FOR_THREADS:
             return None
@@ -328,6 +332,8 @@ class Job:
         )
 
     def _count(self) -> int:
+        import loky
+
         return self.workers or min(loky.cpu_count(), _MOST_WORKERS_BY_DEFAULT)
 
 
@@ -344,6 +350,8 @@ class _Worker:
 
     @classmethod
     def start(cls, job: Job, parent: int) -> None:
+        import psutil
+
         def end_with_parent() -> None:
             while os.getppid() == parent and psutil.pid_exists(parent):
                 time.sleep(1)
@@ -361,6 +369,8 @@ class _Worker:
 
 def host_memory() -> int:
     """The least of the machine's memory, a container's or a job's limit, and ``ulimit -v``."""
+    import psutil
+
     limits = [psutil.virtual_memory().total]
     if psutil.LINUX:
         limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
@@ -376,5 +386,7 @@ def host_memory() -> int:
 
 def room_for_images() -> int:
     """Half of what is free, shared among a run's processes, as they may all be on this machine."""
+    import psutil
+
     processes = jax.process_count() if jax.distributed.is_initialized() else 1
     return min(host_memory(), psutil.virtual_memory().available) // (2 * processes)

@@ -110,3 +110,12 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert result.returncode == -signal.SIGKILL
     assert "Traceback" not in result.stderr
     assert result.stdout.split() == ["started", "True"]
+
+
+def test_the_package_imports_without_modules_that_only_unix_has():
+    program = """
+import sys, jax, flax.linen
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "grp", "termios"]))
+import hyperjax.data, hyperjax.caches
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
