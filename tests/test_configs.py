@@ -126,7 +126,9 @@ def test_imagenet_config_streams_a_subset_and_tests_on_the_validation_folder(run
                 source / split, *examples(count, shape, seed=count), SYNSETS, f"_{index}.JPEG"
             )
     small = {"data.image_size": 32, "data.per_class": 4, "data.stream": True, "batch_size": 6}
-    trained = run("qphm_imagenet300k", 6, {"data.source": source, **small})
+    trained = run(
+        "qphm_imagenet300k", 6, {"data.source": source, "data.statistics_of": "", **small}
+    )
     assert trained.history[-1]["step"] == 2
     assert trained.preprocessing.mean == IMAGENET_MEAN
 

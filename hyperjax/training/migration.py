@@ -6,9 +6,9 @@ from hyperjax.data import are_named_as_splits
 
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    """Writes out, as keys of today, the rules by which an earlier format read its data.
+    """Adds the keys that an earlier format lacks, and spells out how it read its data.
 
-    They go into ``inherited``, and so are no change to the config that the run resumes with.
+    Data keys go into ``inherited``, and so are no change to the config that the run resumes with.
     """
     if stored["format_version"] >= 3:
         return stored
@@ -26,4 +26,15 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
     if config["data"]["statistics_of"] == "asl":  # The packaged config now gives them for any data.
         config = config | {"data": config["data"] | {"statistics_of": ""}}
     inherited = stored.get("inherited", {}) | keys
-    return stored | {"config": config, "preprocessing": preprocessing, "inherited": inherited}
+    # Its splits were drawn by label alone, and it recorded nothing of its code or its parents.
+    lacking = {
+        "keeps_out_seen": False,
+        "defaulted_fields": [],
+        "parent_checksums": {},
+        "optimiser_probe": None,
+    }
+    return (
+        stored
+        | lacking
+        | {"config": config, "preprocessing": preprocessing, "inherited": inherited}
+    )

@@ -246,7 +246,6 @@ def resume(folder: WorkFolder, run: Run, arrays: Arrays | None) -> Ready:
             f"The {fault} changed since {folder.path} began{where}.\n"
             "Use the old data to resume, or give another --workdir."
         )
-    dataset = dataclasses.replace(dataset, preprocessing=run.preprocessing)
     if _lacks_probe(folder, run):
         _require_recorded_loss(folder, run, dataset)
     return Ready(dataclasses.replace(run, source_is_arrays=arrays is not None), dataset, lineage)

@@ -78,11 +78,11 @@ class Run:
             Preprocessing(**stored["preprocessing"]),
             stored["data_fingerprint"],
             stored["source_is_arrays"],
-            stored.get("inherited", {}),
-            stored.get("keeps_out_seen", False),
-            tuple(stored.get("defaulted_fields", ())),
-            stored.get("parent_checksums", {}),
-            stored.get("optimiser_probe"),
+            stored["inherited"],
+            stored["keeps_out_seen"],
+            tuple(stored["defaulted_fields"]),
+            stored["parent_checksums"],
+            stored["optimiser_probe"],
         )
 
     def to_json(self) -> dict[str, Any]:
