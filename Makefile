@@ -8,13 +8,17 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda12)
 TORCH_VENV ?= .venv-torch
 export TORCH_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
+# The layers against their definitions, the kernels, and one tiny run that trains and resumes.
+QUICK_TESTS := tests/layers/test_properties.py tests/capsules/test_routing.py tests/native \
+	tests/training/test_storage.py::test_a_renamed_run_resumes
+
 KERNELS := hyperjax/native/kernels
 CHECK_SOURCES := tests/native/check_kernels.cc $(filter-out %/bindings.cc,$(wildcard $(KERNELS)/*.cc))
 CHECK_FLAGS := -std=c++17 -Wall -Wextra -Werror -pthread -I$(KERNELS) $(CHECK_SOURCES)
 ARM_CXX ?= aarch64-linux-gnu-g++
 
-.PHONY: quickstart install install-torch test test-slow test-newest test-sanitized test-races test-arm
-.PHONY: lint docs bench gpu-compile gpu-check
+.PHONY: quickstart install install-torch test test-quick test-slow test-newest test-sanitized test-races
+.PHONY: test-arm lint docs bench gpu-compile gpu-check
 
 quickstart: install
 	$(BIN)/python train.py --config=configs/quickstart.py --workdir=runs/quickstart
@@ -25,6 +29,9 @@ install-torch: $(TORCH_VENV)/.installed
 
 test: install
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-quick: install
+	$(PYTEST) -m "not slow" $(QUICK_TESTS)
 
 test-slow: install
 	$(PYTEST) -m slow $(ARGS)
