@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -64,6 +65,16 @@ def result_type(dtype: DTypeLike | None, *arrays: Any) -> jnp.dtype:
 def is_below(size: Any, least: int) -> bool:
     """Whether ``size < least``. A symbolic size, under `jax.export`, gets the benefit of doubt."""
     return isinstance(size, numbers.Integral) and int(size) < least
+
+
+def is_sized(shape: Sequence[Any]) -> bool:
+    """Whether no size is zero, or symbolic under `jax.export`."""
+    return all(isinstance(size, int) and size > 0 for size in shape)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)
 
 
 def is_nnx(kind: Any) -> bool:

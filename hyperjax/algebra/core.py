@@ -1,7 +1,5 @@
 """An algebra as a value: immutable, hashable, and checked when it is made."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import NamedTuple

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from jax import lax
 
 from hyperjax.backends.base import default_device
 from hyperjax.caches import DiskCache
+from hyperjax.checks import is_sized
 from hyperjax.native import library
 from hyperjax.version import VERSION
 
@@ -31,7 +33,7 @@ _CACHE = DiskCache("tuned", 4 << 20)  # Thousands of layers.
 
 # Takes a layer's description and a function that measures, and gives the layer's method.
 Decide = Callable[[str, Callable[[], str]], str]
-_decide: contextvars.ContextVar[Decide | None] = contextvars.ContextVar("decide", default=None)
+_decide = contextvars.ContextVar[Decide]("decide", default=lambda _, measure: measure())
 
 
 class Benchmark(NamedTuple):
@@ -68,23 +70,17 @@ def decided_by(decide: Decide) -> Iterator[None]:
 def choose(benchmark: Benchmark) -> str:
     """The winning method. This is called while a program is traced."""
     x = benchmark.operands[0]
-    if not all(isinstance(size, int) and size for size in x.shape):
+    if not is_sized(x.shape):
         return "block"  # Open sizes, under jax.export, leave nothing to time.
     precision = benchmark.precision or jax.config.values["jax_default_matmul_precision"]
     mesh = jax.typeof(x).sharding.mesh
     shares = math.prod(mesh.shape[axis] for axis in mesh.axis_names if axis not in mesh.manual_axes)
-    shapes = [
-        (math.ceil(len(x) / shares), *x.shape[1:]),
-        *(a.shape for a in benchmark.operands[1:]),
-    ]
-    operands = [
-        jax.ShapeDtypeStruct(s, a.dtype) for s, a in zip(shapes, benchmark.operands, strict=True)
-    ]
+    share = jax.ShapeDtypeStruct((math.ceil(len(x) / shares), *x.shape[1:]), x.dtype)
+    operands = [share, *benchmark.operands[1:]]
     layer = f"{benchmark.layer}, {x.dtype}, precision {precision or 'default'}"
     benchmark = benchmark._replace(layer=layer, operands=operands, precision=precision)
 
-    decide = _decide.get() or (lambda _, measure: measure())
-    method = decide(layer, lambda: _cached(benchmark, default_device()))
+    method = _decide.get()(layer, lambda: _cached(benchmark, default_device()))
     # A recorded choice may come from another machine.
     return method if method in benchmark.methods else "auto"
 
@@ -92,9 +88,8 @@ def choose(benchmark: Benchmark) -> str:
 def _cached(benchmark: Benchmark, device: Any) -> str:
     versions = VERSION, jax.__version__, device.client.platform_version
     machine = device.device_kind, os.cpu_count(), library.in_use(), *versions
-    subject = repr(
-        (machine, benchmark.layer, benchmark.operands[0].shape[0], list(benchmark.methods))
-    )
+    batch = benchmark.operands[0].shape[0]
+    subject = repr((machine, benchmark.layer, batch, list(benchmark.methods)))
     if (known := (_CACHE.get(subject) or b"").decode()) in benchmark.methods:
         return known
 
@@ -121,7 +116,7 @@ def _measure(benchmark: Benchmark) -> str:
 
     steps, errors, largest = {}, {}, float(jnp.abs(exact).max())
     for method in benchmark.methods:
-        step = _step(benchmark, method, operands, gradient)
+        step = functools.partial(_step(benchmark, method), operands, gradient)
         try:
             # Unlike XLA's, NumPy's maximum never passes over a NaN.
             errors[method] = float(np.abs(np.asarray(step()[0] - exact)).max() / largest)
@@ -140,22 +135,17 @@ def _measure(benchmark: Benchmark) -> str:
     return best
 
 
-def _step(
-    benchmark: Benchmark, method: str, operands: Sequence[jax.Array], gradient: jax.Array
-) -> Callable[[], Any]:
+def _step(benchmark: Benchmark, method: str) -> Callable[..., Any]:
     """A forward and a backward pass."""
+    forward = functools.partial(benchmark.compute, method, benchmark.precision)
+    still = 0 if benchmark.needs_input_gradient else 1
 
     @jax.jit
     def both(operands: Sequence[jax.Array], gradient: jax.Array) -> Any:
-        still = 0 if benchmark.needs_input_gradient else 1
-
-        def forward(*moving: jax.Array) -> jax.Array:
-            return benchmark.compute(method, benchmark.precision, *operands[:still], *moving)
-
-        result, backward = jax.vjp(forward, *operands[still:])
+        result, backward = jax.vjp(functools.partial(forward, *operands[:still]), *operands[still:])
         return result, backward(gradient)
 
-    return lambda: both(operands, gradient)
+    return both
 
 
 def _best_times(steps: Mapping[str, Callable[[], Any]]) -> dict[str, float]:

@@ -3,13 +3,13 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from hyperjax.algebra import Algebra
+from hyperjax.algebra import Algebra, Factorisation
 from hyperjax.algebra.core import has_independent_parts, mixes_independent_parts
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
@@ -105,11 +105,12 @@ class Backend(abc.ABC):
 
     algebra: Algebra | None = None
     precision: lax.PrecisionLike = dataclasses.field(default=None, kw_only=True)
+    # If not, a choice that was made for a CPU gives way to the block kernel elsewhere.
+    suits_any_platform: ClassVar[bool] = False
 
     @property
-    def suits_any_platform(self) -> bool:
-        """If not, a choice that was made for a CPU gives way to the block kernel elsewhere."""
-        return False
+    def factorisation(self) -> Factorisation | None:
+        return self.algebra.factorisation if self.algebra else None
 
     @classmethod
     def variants(cls, problem: Problem, algebra: Algebra | None) -> Sequence["Backend"]:

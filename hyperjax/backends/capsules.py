@@ -18,6 +18,7 @@ from hyperjax.backends.base import Backend, default_device
 from hyperjax.backends.product import AUTOMATIC, Product, is_native, require_method
 from hyperjax.backends.tiled import Patches
 from hyperjax.backends.xla import Block
+from hyperjax.checks import is_sized
 from hyperjax.native import capsules as native
 from hyperjax.ops import capsules
 from hyperjax.ops.block import Epilogue
@@ -58,11 +59,9 @@ def routed(
         votes = capsules.cast_votes(x, transform, precision)
         return capsules.dynamic_routing(votes, iterations, softmax_over)
 
-    has_size = all(isinstance(size, int) and size for size in x.shape)
-    is_covered = has_size and x.ndim == 3 and softmax_over == "outputs"
-    if not (is_native(method, x.dtype) and is_covered):
-        return plain(x, transform)
-    if method != "native" and x.shape[1] < _LEAST_NATIVE_INPUTS:
+    is_covered = is_sized(x.shape) and x.ndim == 3 and softmax_over == "outputs"
+    gains = is_covered and (method == "native" or x.shape[1] >= _LEAST_NATIVE_INPUTS)
+    if not (is_native(method, x.dtype) and gains):
         return plain(x, transform)
     fused = functools.partial(native.dynamic_routing, iterations=iterations)
     return lax.platform_dependent(x, transform, cpu=fused, default=plain)

@@ -56,9 +56,9 @@ class Native(Backend):
         def vectors(channels: int) -> int:
             return math.ceil(channels / _LANES)
 
-        if not (self.algebra and self.algebra.factorisation):
+        if not self.factorisation:
             return problem.inputs * vectors(problem.outputs)
-        n, products = self.algebra.factorisation.outputs.shape
+        n, products = self.factorisation.outputs.shape
         inputs, outputs = problem.inputs // n, problem.outputs // n
         spread = _SPREAD_COST * (vectors(inputs) + vectors(outputs))
         return products * (inputs * vectors(outputs) + spread)
@@ -85,17 +85,8 @@ class Native(Backend):
 class Panels(Patches):
     """A factorised dense layer, for a loop's many products with a few rows.
 
-    XLA would pack the matrices again for each. No method takes it: see `replacing`.
+    XLA would pack the matrices again for each. No method takes it: see `product.for_loop`.
     """
-
-    @classmethod
-    def replacing(cls, weights: Weights) -> Weights:
-        """A dense layer's ``weights`` in panels, if they are factorised and the kernels serve."""
-        old, arrays = weights.backend, weights.arrays
-        if type(old) is Patches and old.algebra and library.serves(arrays[0].dtype):
-            panels = convolution.in_panels(jnp.stack(arrays)[:, 0, 0])
-            return Weights(panels, weights.n, cls(old.algebra, precision=old.precision))
-        return weights
 
     def convolve(self, x: jax.Array, arrays: Sequence[jax.Array], geometry: Geometry) -> jax.Array:
         assert self.algebra

@@ -17,6 +17,7 @@ from hyperjax.backends.tiled import Patches, Winograd
 from hyperjax.backends.xla import Block, Unexpanded
 from hyperjax.errors import UserError
 from hyperjax.native import library
+from hyperjax.native.convolution import in_panels
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Axis, Geometry
 from hyperjax.ops.sharding import automatic, on_each_share
@@ -95,12 +96,12 @@ class Product(NamedTuple):
     """A layer's product with one input, and the backend for it.
 
     Attributes:
-        is_cpu_only: Whether other platforms take the block kernel instead.
+        fallback: The one for other platforms, if ``backend`` is for a CPU alone.
     """
 
     backend: Backend
     geometry: Geometry
-    is_cpu_only: bool = False
+    fallback: Backend | None = None
 
     @classmethod
     def of(cls, method: str, problem: Problem, *operands: jax.Array) -> "Product":
@@ -109,21 +110,23 @@ class Product(NamedTuple):
         is_factored = method in _FORCED and _FORCED[method].is_factored
         if is_factored and not (problem.algebra and problem.algebra.factorisation):
             raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
+        block = Block(precision=problem.precision)
         if problem.needs_block or problem.geometry.is_symbolic:  # Tiles need to know the size.
-            return cls(Block(precision=problem.precision), problem.geometry)
+            return cls(block, problem.geometry)
         if not isinstance(problem.batch, int):
             problem = problem._replace(batch=_USUAL_BATCH)
         is_timed_on_cpu = method == "tuned" and default_device().platform == "cpu"
         if method == "tuned":
             method = autotuning.choose(_benchmark(problem, *operands))
         backend = choose(method, problem)
-        is_for_cpu = method in AUTOMATIC or is_timed_on_cpu
-        return cls(backend, problem.geometry, is_for_cpu and not backend.suits_any_platform)
+        is_for_cpu = (method in AUTOMATIC or is_timed_on_cpu) and not backend.suits_any_platform
+        return cls(backend, problem.geometry, block if is_for_cpu and backend != block else None)
 
     def prepare(self, rule: jax.Array, kernel: jax.Array) -> Weights:
         """Weights for `apply`. They are made now, and so cannot wait for a program's platform."""
-        is_here = not self.is_cpu_only or default_device().platform == "cpu"
-        backend = self.backend if is_here else Block(precision=self.backend.precision)
+        backend = self.backend
+        if self.fallback and default_device().platform != "cpu":
+            backend = self.fallback
         return _prepare(rule, kernel, backend, self.geometry)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -138,10 +141,11 @@ class Product(NamedTuple):
         def run(examples: Any, weights: Any) -> jax.Array:
             (x, residual), (shift, rule, kernel, scale) = examples, weights
             operands = x, rule, kernel, Epilogue(scale, shift, residual, epilogue.relu)
-            if self.is_cpu_only:
-                block = by(Block(precision=self.backend.precision))
-                return lax.platform_dependent(*operands, cpu=by(self.backend), default=block)
-            return by(self.backend)(*operands)
+            if self.fallback is None:
+                return by(self.backend)(*operands)
+            return lax.platform_dependent(
+                *operands, cpu=by(self.backend), default=by(self.fallback)
+            )
 
         weights = epilogue.shift, rule, kernel, epilogue.scale
         return on_each_share(run, (x, epilogue.residual), weights)
@@ -160,8 +164,12 @@ def apply(x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
 
 def for_loop(method: str, weights: Weights) -> Weights:
     """A dense layer's prepared weights, for a loop that multiplies a few rows by them each turn."""
-    is_ours = method in AUTOMATIC and default_device().platform == "cpu"
-    return Panels.replacing(weights) if is_ours else weights
+    old, arrays = weights.backend, weights.arrays
+    has_kernels = is_native(method, arrays[0].dtype) and default_device().platform == "cpu"
+    if not (has_kernels and type(old) is Patches and old.algebra):
+        return weights
+    panels = in_panels(jnp.stack(arrays)[:, 0, 0])
+    return Weights(panels, weights.n, Panels(old.algebra, precision=old.precision))
 
 
 def _benchmark(

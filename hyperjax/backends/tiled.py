@@ -42,8 +42,7 @@ class Patches(Block):
         channels = math.prod(tiling.folded for tiling in tilings) * problem.inputs
         if points * tiles * channels > _MOST_TILE_ELEMENTS:
             return math.inf
-        factorisation = self.algebra and self.algebra.factorisation
-        n, products = factorisation.outputs.shape if factorisation else (1, 1)
+        n, products = self.factorisation.outputs.shape if self.factorisation else (1, 1)
         rows, depth, width = problem.batch * tiles, channels // n, problem.outputs // n
 
         matmul = rows * depth * width
@@ -53,7 +52,7 @@ class Patches(Block):
             each += rows * depth * (points + _MOVE_COST)
             each += rows * width * (math.prod(tiling.tile for tiling in tilings) + _MOVE_COST)
         cost = points * products * each
-        if factorisation:
+        if self.factorisation:
             pixels = math.prod(axis.size for axis in problem.geometry.axes)
             moved = pixels * problem.inputs + math.prod(problem.geometry.outputs) * problem.outputs
             cost += _MOVE_COST * problem.batch * moved * (1 + products / n)

@@ -25,10 +25,6 @@ class Block(Backend):
     convolutions in another way, by its own `arrange` and `convolve`.
     """
 
-    @property
-    def suits_any_platform(self) -> bool:
-        return type(self) is Block and self.algebra is None
-
     def prepare(self, rule: jax.Array, kernel: jax.Array, geometry: Geometry) -> Weights:
         arrays = self.arrange(self.expand(rule, kernel, geometry.groups), geometry)
         return Weights(arrays, len(kernel), self)
@@ -66,8 +62,8 @@ class Block(Backend):
         self, kernel: jax.Array, geometry: Geometry, is_used_once: bool = False
     ) -> list[jax.Array]:
         """The weights of each real convolution, from the result of `expand`."""
-        if self.algebra and self.algebra.factorisation:
-            return _combine(self.algebra.factorisation.weights, jnp.unstack(kernel))
+        if self.factorisation:
+            return _combine(self.factorisation.weights, jnp.unstack(kernel))
         return [kernel[0]]
 
     def convolve(self, x: jax.Array, arrays: Sequence[jax.Array], geometry: Geometry) -> jax.Array:
@@ -82,12 +78,13 @@ class Block(Backend):
         axis: int,
     ) -> jax.Array:
         """One real product for each of the ``arrays``. The components lie along ``axis``."""
-        if not (self.algebra and self.algebra.factorisation):
+        if not self.factorisation:
             return multiply(x, arrays[0])
-        inputs = _combine(self.algebra.factorisation.inputs, jnp.split(x, self.algebra.n, axis))
+        _, inputs, outputs = self.factorisation
+        operands = _combine(inputs, jnp.split(x, len(outputs), axis))
         # Unlike one batched product, these run side by side and keep their weights in cache.
-        products = list(map(multiply, inputs, arrays))
-        return jnp.concatenate(_combine(self.algebra.factorisation.outputs, products), axis)
+        products = list(map(multiply, operands, arrays))
+        return jnp.concatenate(_combine(outputs, products), axis)
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[jax.Array]) -> list[jax.Array]:

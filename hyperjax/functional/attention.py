@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hyperjax.checks import require_integer, require_multiple
+from hyperjax.checks import broadcasts_to, require_integer, require_multiple
 from hyperjax.functional.components import join_components, split_components
 
 
@@ -100,8 +100,7 @@ def require_mask(owner: str, mask: Any, query: jax.Array, key: jax.Array) -> Non
         return
     *batch, queries, heads, _ = query.shape
     shape, given = (*batch, heads, queries, key.shape[-3]), jnp.shape(mask)
-    sizes = zip(given[::-1], shape[::-1], strict=False)
-    if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(given, shape):
         raise ValueError(
             f"{owner}: mask must broadcast to (*batch, heads, queries, keys) = {shape}; "
             f"got {given}."

@@ -18,6 +18,7 @@ from hyperjax.backends.capsules import KernelAndBias
 from hyperjax.checks import (
     checked_one_hot,
     is_below,
+    is_sized,
     nan_unless,
     require_integer,
     require_real,
@@ -206,8 +207,7 @@ def dense_primary(
     """Convolution → ReLU → one dense layer over the whole feature map."""
     common = result_type(dtype, images, *conv, *dense)
     *operands, bias = (jnp.asarray(array, common) for array in (images, *conv, *dense))
-    is_symbolic = not all(isinstance(size, int) for size in images.shape[1:])
-    method = "block" if images.shape[0] == 0 or is_symbolic else method
+    method = method if images.shape[0] != 0 and is_sized(images.shape[1:]) else "block"
     return backends.dense_primary(method, precision, *operands) + bias
 
 

@@ -17,7 +17,13 @@ from jax.typing import ArrayLike, DTypeLike
 from hyperjax.algebra import REAL
 from hyperjax.backends import Problem, Weights, product
 from hyperjax.backends.product import Product
-from hyperjax.checks import require_feature_axis, require_features, require_multiple, result_type
+from hyperjax.checks import (
+    broadcasts_to,
+    require_feature_axis,
+    require_features,
+    require_multiple,
+    result_type,
+)
 from hyperjax.functional.rules import Rule, RuleLike, as_rule, expanded
 from hyperjax.functional.windows import ConvWindow, Padding, Sizes, TransposedWindow, Window
 from hyperjax.ops.block import Epilogue, swap_channel_blocks
@@ -169,9 +175,8 @@ def masked(owner: str, kernel: jax.Array, mask: ArrayLike | None) -> jax.Array:
     if mask is None:
         return kernel
     mask = jnp.asarray(mask, kernel.dtype)
-    sizes = zip(mask.shape[::-1], kernel.shape[::-1], strict=False)
     # A mask with fewer axes is refused, lest a window's mask be broadcast along the channels.
-    if kernel.ndim - mask.ndim not in (0, 1) or any(m not in (1, k) for m, k in sizes):
+    if mask.ndim < kernel.ndim - 1 or not broadcasts_to(mask.shape, kernel.shape):
         raise ValueError(
             f"{owner}: mask must have shape {kernel.shape[1:]} or {kernel.shape}, where any size "
             f"may be 1; got {mask.shape}."
@@ -211,10 +216,13 @@ class Operands:
 
     def oriented(self, window: Window | None) -> "Operands":
         """From the way that the weights are stored to the way that ``window`` applies them."""
-        if window is None:
+        if not (isinstance(window, TransposedWindow) and window.transpose_kernel):
             return self
-        rule, kernel = window.as_applied(self.rule, self.kernel)
-        return dataclasses.replace(self, rule=rule, kernel=kernel)
+        *leading, outputs, inputs = self.kernel.shape
+        flipped = jnp.flip(whole_after(self.kernel, 0), range(1, len(leading)))
+        by_group = flipped.reshape(*leading, outputs, window.groups, inputs // window.groups)
+        kernel = lax.collapse(by_group.swapaxes(-3, -1), len(leading) + 1)
+        return dataclasses.replace(self, rule=self.rule.transposed(), kernel=kernel)
 
     def multiply(
         self, x: jax.Array, geometry: Geometry, epilogue: Epilogue = _NOTHING

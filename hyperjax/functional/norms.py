@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from hyperjax.backends.product import is_native
-from hyperjax.checks import require_integer, require_multiple, result_type
+from hyperjax.checks import broadcasts_to, require_integer, require_multiple, result_type
 from hyperjax.functional.components import join_components, split_components
 from hyperjax.native.convolution import Affine
 from hyperjax.ops.sharding import automatic, sharded_like
@@ -202,8 +202,7 @@ def _require_like(
 def _kept(owner: str, mask: ArrayLike, x: jax.Array, n: int) -> jax.Array:
     """Which elements count, in a shape that broadcasts to ``(..., 1, elements)``."""
     kept = jnp.atleast_1d(jnp.asarray(mask, bool))
-    sizes = zip(kept.shape[::-1], x.shape[::-1], strict=False)
-    if kept.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+    if not broadcasts_to(kept.shape, x.shape):
         raise ValueError(f"{owner}: mask must broadcast to {x.shape}; got {kept.shape}.")
     if kept.shape[-1] == 1:
         return kept[..., None]

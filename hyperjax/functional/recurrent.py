@@ -34,10 +34,6 @@ class Gates:
     def carry_of(zeros: jax.Array) -> Carry:
         return zeros
 
-    @staticmethod
-    def output_of(carry: Carry) -> jax.Array:
-        return carry
-
     def __call__(self, carry: Carry, from_input: jax.Array, from_hidden: jax.Array) -> Carry:
         raise NotImplementedError
 
@@ -51,10 +47,6 @@ class LSTMGates(Gates):
     @staticmethod
     def carry_of(zeros: jax.Array) -> Carry:
         return zeros, zeros
-
-    @staticmethod
-    def output_of(carry: Carry) -> jax.Array:
-        return carry[1]
 
     def __call__(self, carry: Carry, from_input: jax.Array, from_hidden: jax.Array) -> Carry:
         write, keep, candidate, read = split(from_input + from_hidden, self.count, self.n)
@@ -75,6 +67,11 @@ class GRUGates(Gates):
         return (1 - keep) * candidate + keep * carry
 
 
+def _hidden(carry: Carry) -> jax.Array:
+    """The hidden state, which is also the output. It is the last part of any carry."""
+    return jax.tree.leaves(carry)[-1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Cell:
     """A cell's gates, and the dense layers of its input and of its hidden state."""
@@ -92,9 +89,9 @@ class Cell:
     def step(self, carry: Carry, x: jax.Array) -> tuple[Carry, jax.Array]:
         """For a loop that is not ours, before which no weights can be prepared."""
         from_input = apply_dense(x, _never_expanded(self.dense_i))
-        from_hidden = apply_dense(self.gates.output_of(carry), _never_expanded(self.dense_h))
+        from_hidden = apply_dense(_hidden(carry), _never_expanded(self.dense_h))
         carry = self.gates(carry, from_input, from_hidden)
-        return carry, self.gates.output_of(carry)
+        return carry, _hidden(carry)
 
     def sequence(
         self, carry: Carry | None, xs: jax.Array, lengths: jax.Array | None, unroll: int
@@ -106,7 +103,7 @@ class Cell:
             dtype = jnp.promote_types(from_inputs.dtype, self.dense_h.kernel.dtype)
             carry = self.gates.carry_of(jnp.zeros_like(from_inputs[0], dtype, shape))
         carry = jax.tree.map(lambda part: sharded_like(part, from_inputs[0], -1), carry)
-        hidden = self.gates.output_of(carry)
+        hidden = _hidden(carry)
         all_hidden = jax.ShapeDtypeStruct((xs.shape[0], *hidden.shape), hidden.dtype)
         for_step = self.dense_h.prepared_dense(hidden)
         weights = product.for_loop(self.dense_h.method, for_step.weights)
@@ -120,7 +117,7 @@ class Cell:
                 return states[-1]
             return jnp.take_along_axis(states, lengths[None, ..., None], 0, mode="clip")[0]
 
-        return jax.tree.map(last, carry, carries), self.gates.output_of(carries)
+        return jax.tree.map(last, carry, carries), _hidden(carries)
 
 
 def _never_expanded(operands: Operands) -> Operands:
@@ -147,7 +144,7 @@ def _scan(
 
     def step(carry: Carry, given: Any) -> tuple[Carry, Carry]:
         from_input, offset = given
-        from_hidden = dense(gates.output_of(carry))
+        from_hidden = dense(_hidden(carry))
         carry = gates(carry, from_input, from_hidden if offset is None else from_hidden + offset)
         return carry, carry
 
@@ -178,7 +175,7 @@ def _carries_jvp(gates: Gates, unroll: int, primals: Any, tangents: Any) -> tupl
     scan = functools.partial(_scan, gates, unroll, for_step)
     no_offsets = None if gates.needs_only_sum else jnp.zeros_like(from_inputs, for_all.dtype)
     carries, linear = jax.linearize(scan, carry, from_inputs, no_offsets)
-    hidden = jnp.concatenate([gates.output_of(carry)[None], gates.output_of(carries)])[:-1]
+    hidden = jnp.concatenate([_hidden(carry)[None], _hidden(carries)])[:-1]
     _, of_offsets = jax.jvp(lambda dense: dense(hidden), (for_all,), (of_layer,))
     if gates.needs_only_sum:
         of_inputs, of_offsets = of_inputs + of_offsets.astype(of_inputs.dtype), None

@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 
 from hyperjax.checks import is_below, require_integer
-from hyperjax.functional.rules import Rule
 from hyperjax.ops.geometry import Axis, Geometry
-from hyperjax.ops.sharding import automatic, whole_after
+from hyperjax.ops.sharding import automatic
 
 Sizes: TypeAlias = int | Sequence[int] | None
 Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
@@ -50,10 +49,6 @@ class Window:
                 f"channel axis; got shape {inputs.shape}."
             )
         return inputs.ndim - self.rank - 1
-
-    def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
-        """The weights, from the way that they are stored."""
-        return rule, kernel
 
     def _each_axis(self, field: str, value: Sizes) -> tuple[int, ...]:
         sizes, rank = np.asarray(1 if value is None else value), self.rank
@@ -124,14 +119,6 @@ class TransposedWindow(Window):
     def __init__(self, *shared: Any, transpose_kernel: bool) -> None:
         super().__init__(*shared)
         self.transpose_kernel = bool(transpose_kernel)
-
-    def as_applied(self, rule: Rule, kernel: jax.Array) -> tuple[Rule, jax.Array]:
-        if not self.transpose_kernel:
-            return rule, kernel
-        *leading, outputs, inputs = kernel.shape
-        kernel = jnp.flip(whole_after(kernel, 0), range(1, len(leading)))
-        by_group = kernel.reshape(*leading, outputs, self.groups, inputs // self.groups)
-        return rule.transposed(), lax.collapse(by_group.swapaxes(-3, -1), len(leading) + 1)
 
     def over(self, x: jax.Array) -> Geometry:
         """That of the ordinary convolution of ``x`` with the strides' holes in it."""

@@ -13,7 +13,7 @@ from jax import lax
 
 from hyperjax.native import library
 from hyperjax.native.layout import REAL_PRODUCT, Folding, as_arguments, describe
-from hyperjax.native.primitive import Arrays, Shape, Tangents, Weighted
+from hyperjax.native.primitive import Arrays, Shape, Weighted
 from hyperjax.ops import capsules
 from hyperjax.ops.sharding import sharded_by_example
 
@@ -53,18 +53,13 @@ class _DensePrimary(Weighted):
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return [(operands[0][0], operands[3][1])]
 
-    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        if tangents[0] is not None:  # Training needs no gradient of the images, so no kernel does.
-            return super().jvp(operands, tangents)
-        return self(*operands), [self.tangent_from_weights(operands, tangents)]
-
 
 def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays:
     """The stage's result or, given that result's gradient, the gradients of its weights."""
     images, kernel, bias, dense = (operand.astype(jnp.float32) for operand in operands)
     axes = capsules.primary_axes(images, kernel)
     (batch, *_, channels), outputs = images.shape, dense.shape[1]
-    folding = Folding.of(axes, channels)
+    folding = Folding(axes, channels)
     # Every result reads all of its image, so no outlier has a window to keep to.
     matrices, grids = as_arguments([describe(folding.folded_axes, REAL_PRODUCT, batch)])
 
@@ -107,6 +102,7 @@ class _SumOfVotes(Weighted):
     """``(capsules, transforms, the sum of the earlier outputs) → the coupled sum of the votes``."""
 
     weight_count = 3
+    by_example = [True, False, True], [True]
 
     def portable(self, *operands: jax.Array) -> Arrays:
         x, transform, agreed = operands
@@ -123,10 +119,3 @@ class _SumOfVotes(Weighted):
 
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return [operands[2]]
-
-    @property
-    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
-        return [True, False, True], [True]
-
-    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        return self(*operands), [self.tangent_from_weights(operands, tangents)]

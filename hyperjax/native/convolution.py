@@ -18,7 +18,16 @@ from jax.typing import ArrayLike
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.native import library
 from hyperjax.native.layout import REAL_PRODUCT, Folding, Layout, as_arguments, describe
-from hyperjax.native.primitive import Arrays, Bilinear, Operation, Shape, Tangents, Weighted, jvp_of
+from hyperjax.native.primitive import (
+    Arrays,
+    Bilinear,
+    Gradients,
+    Operation,
+    Shape,
+    Tangents,
+    Weighted,
+    jvp_of,
+)
 from hyperjax.ops import block
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Axis, Geometry
@@ -75,16 +84,24 @@ class Convolution:
             real = (real * scale).astype(real.dtype)
         return block.real_convolution(x, real, self.geometry, self.precision)
 
-    def output(
-        self, x: jax.Array, weights: Arrays, terms: Arrays = (), relu: bool = False
-    ) -> jax.Array:
-        """``terms`` are the epilogue's: a scale, a shift and perhaps a residual."""
-        operands = [self._fold("input", x), *self._filters(weights), *_flat_terms(terms)]
-        return self._call("output", x, operands, transposed=False, relu=relu)[0]
+    def convolve(
+        self,
+        wanted: str,
+        images: jax.Array,
+        weights: Arrays,
+        terms: Arrays = (),
+        relu: bool = False,
+    ) -> Arrays:
+        """The "output" from the input, or the gradient of the "input" from that of the output.
 
-    def input_gradient(self, gradient: jax.Array, weights: Arrays) -> jax.Array:
-        operands = [self._fold("output", gradient), *self._filters(weights), *_flat_terms(())]
-        return self._call("input", gradient, operands, transposed=True, relu=False)[0]
+        ``terms`` are the epilogue's: a scale, a shift and perhaps a residual.
+        """
+        transposed = wanted == "input"
+        given = self._fold("output" if transposed else "input", images)
+        # Folding would hide a masked tap from the kernel.
+        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
+        operands = [given, is_masked, *self._kernel_and_rule(weights), *_flat_terms(terms)]
+        return self._call(wanted, images, operands, transposed=transposed, relu=relu)
 
     def weight_gradients(self, x: jax.Array, gradient: jax.Array, weights: Arrays = ()) -> Arrays:
         """Only a rule's gradient needs the ``weights``."""
@@ -94,7 +111,7 @@ class Convolution:
     @property
     def _folding(self) -> Folding:
         down, across = (Axis(1, 1), Axis(1, 1), *self.geometry.axes)[-2:]
-        return Folding.of((down, across), self.kernel_shape[-2])
+        return Folding((down, across), self.kernel_shape[-2])
 
     def _fold(self, name: str, array: jax.Array) -> jax.Array:
         """An array as the kernels take it: with two spatial axes, and a long window folded."""
@@ -107,11 +124,6 @@ class Convolution:
         kernel = self._fold("kernel", weights[0]) if weights else library.absent(5)
         return [kernel, library.absent(3) if self.algebra else weights[1]]
 
-    def _filters(self, weights: Arrays) -> list[ArrayLike]:
-        """Whether a tap is masked, which folding would hide, and then the folded weights."""
-        is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
-        return [is_masked, *self._kernel_and_rule(weights)]
-
     def _layouts(self, batch: int) -> list[Layout]:
         """The fastest and, unless it has one output a tile, those for outliers and for masks."""
         product = (self.algebra and self.algebra.factorisation) or REAL_PRODUCT
@@ -120,9 +132,7 @@ class Convolution:
         return [fast] if max(fast.tiles) == 1 else [fast, up_to(LOCAL_TILE), up_to(1)]
 
     def _call(self, wanted: str, images: jax.Array, operands: list[Any], **options: Any) -> Arrays:
-        def fold(array: jax.Array) -> jax.Array:
-            return self._fold(wanted, array)
-
+        fold = functools.partial(self._fold, wanted)
         result = jnp.zeros_like(images, jnp.float32, self.shape(wanted, len(images)))
         shapes = [jax.eval_shape(fold, result).shape]
         if wanted == "kernel" and not self.algebra:
@@ -152,43 +162,34 @@ class _Product(Bilinear):
 
     def native(self, *operands: jax.Array) -> Arrays:
         first, *others = operands
-        if self.wanted == "output":
-            return [self.convolution.output(first, others)]
-        if self.wanted == "input":
-            return [self.convolution.input_gradient(first, others)]
-        return self.convolution.weight_gradients(first, others[0])
+        if self.wanted == "weights":
+            return self.convolution.weight_gradients(first, others[0])
+        return self.convolution.convolve(self.wanted, first, others)
 
 
 @dataclasses.dataclass(frozen=True)
-class _ProductWithRule(_Product, Weighted):
+class _ProductWithRule(Weighted, _Product):
     """Gives the "output" or the "input" alone. It is linear in the kernel and the rule apart."""
 
     weight_count = 2
-    by_example = Weighted.by_example
+    jvp = Bilinear.jvp  # Unlike another `Weighted`, it has a kernel for the examples' tangent too.
 
     def native_gradients(self, operands: Arrays, gradient: jax.Array) -> Arrays:
         given, *weights = operands
         x, y = (given, gradient) if self.wanted == "output" else (gradient, given)
         return self.convolution.weight_gradients(x, y, weights)
 
-    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        terms = [] if tangents[0] is None else list(self(tangents[0], *operands[1:]))
-        if any(tangent is not None for tangent in tangents[1:]):
-            terms.append(self.tangent_from_weights(operands, tangents))
-        return self(*operands), [sum(terms[1:], terms[0])]
-
     def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
         given, kernel, rule = operands
-        if given is not None:  # Linear in one of the weights, whose value then does not matter.
-            shape = self.convolution.kernel_shape
-            if kernel is None:
-                kernel = jnp.zeros_like(given, shape=shape)
-            if rule is None:
-                rule = jnp.zeros_like(given, jnp.float32, 3 * shape[:1])
-            return [None, *self.gradients_of_weights([given, kernel, rule], cotangents[0])]
-        assert kernel is not None and rule is not None
-        other = "input" if self.wanted == "output" else "output"
-        return [*self.giving(other)(cotangents[0], kernel, rule), None, None]
+        if given is None:
+            return super().transpose(cotangents, operands)
+        # It is linear in one of the weights, whose value then does not matter.
+        shape = self.convolution.kernel_shape
+        if kernel is None:
+            kernel = jnp.zeros_like(given, shape=shape)
+        if rule is None:
+            rule = jnp.zeros_like(given, jnp.float32, 3 * shape[:1])
+        return [None, *Gradients(self)(given, kernel, rule, *cotangents)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +205,7 @@ class _Fused(Operation):
         return [epilogue(self.convolution.by_definition(x, weights, scale))]
 
     def native(self, *operands: jax.Array) -> Arrays:
-        return [self.convolution.output(*self._split(operands), self.relu)]
+        return self.convolution.convolve("output", *self._split(operands), self.relu)
 
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return [self.convolution.shape("output", operands[0][0])]
@@ -238,6 +239,7 @@ class Affine(Operation):
     """
 
     relu: bool
+    by_example = [True, False, False, True], [True]
 
     def portable(self, *operands: jax.Array) -> Arrays:
         x, scale, shift, *residual = operands
@@ -252,10 +254,6 @@ class Affine(Operation):
 
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return operands[:1]
-
-    @property
-    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
-        return [True, False, False, True], [True]
 
     def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
         (y,) = self(*operands)
@@ -280,6 +278,7 @@ class FewRows(Operation):
     algebra: Algebra
     precision: lax.PrecisionLike
     backward: bool = False
+    by_example = [True, False, False], [True]
 
     def portable(self, *operands: jax.Array) -> Arrays:
         x, panels, transposed = operands
@@ -296,10 +295,6 @@ class FewRows(Operation):
 
     def shapes(self, *operands: Shape) -> Sequence[Shape]:
         return [(operands[0][0], self.algebra.n * operands[2][2])]
-
-    @property
-    def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
-        return [True, False, False], [True]
 
     def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
         if tangents[0] is None or tangents[1] is not None:

@@ -17,7 +17,7 @@ from jax import lax
 
 from hyperjax.algebra import Factorisation
 from hyperjax.ops.geometry import Axis
-from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS, Transforms, toom_cook
+from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS, Tiling, toom_cook
 
 REAL_PRODUCT = Factorisation(np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1)))
 # Symmetric points leave more zeros in the transforms, which the kernels skip.
@@ -38,7 +38,7 @@ class Side(NamedTuple):
     """
 
     matrices: tuple[np.ndarray, ...]
-    grid: np.ndarray
+    grid: list[tuple[int, int, int]]
 
 
 class Layout(NamedTuple):
@@ -58,8 +58,8 @@ def as_arguments(layouts: Sequence[Layout]) -> tuple[list[np.ndarray], dict[str,
     """A kernel's last operands, and its attributes."""
     matrices = [[*each.input.matrices, *each.output.matrices, *each.kernel] for each in layouts]
     grids = {
-        "source": np.concatenate([each.input.grid for each in layouts]),
-        "target": np.concatenate([each.output.grid for each in layouts]),
+        "source": np.array([each.input.grid for each in layouts], np.int64).ravel(),
+        "target": np.array([each.output.grid for each in layouts], np.int64).ravel(),
     }
     return list(itertools.chain(*matrices)), grids
 
@@ -69,26 +69,23 @@ def describe(
 ) -> Layout:
     """The layout with the fewest multiplications."""
 
-    def transforms(axis: Axis, tile: int) -> Transforms:
-        return _transforms(axis.window, axis.stride, tile)
+    def transforms(tiling: Tiling) -> Factorisation:
+        return _transforms(tiling.axis.window, tiling.axis.stride, tiling.tile)
 
-    def cost(tiles: tuple[int, ...]) -> int:
-        points = math.prod(len(each.weights) for each in map(transforms, axes, tiles))
-        return points * (batch * math.prod(map(_count, axes, tiles)) + _KERNEL_COST)
+    def cost(tilings: tuple[Tiling, ...]) -> int:
+        points = math.prod(len(transforms(tiling).weights) for tiling in tilings)
+        return points * (batch * math.prod(tiling.tiles for tiling in tilings) + _KERNEL_COST)
 
-    tiles = min(itertools.product(*(_tile_sizes(axis, largest_tile) for axis in axes)), key=cost)
-    down, across = map(transforms, axes, tiles)
-    pairs = list(zip(axes, tiles, strict=True))
-    input_grid = [
-        (_count(axis, tile), -axis.padding[0], tile * axis.stride) for axis, tile in pairs
-    ]
-    output_grid = [(_count(axis, tile), 0, tile) for axis, tile in pairs]
+    tilings = min(itertools.product(*(_tilings(axis, largest_tile) for axis in axes)), key=cost)
+    down, across = map(transforms, tilings)
+    input_grid = [(t.tiles, -t.axis.padding[0], t.tile * t.axis.stride) for t in tilings]
+    output_grid = [(t.tiles, 0, t.tile) for t in tilings]
     weights, inputs, outputs = _normalised(algebra)
     return Layout(
-        Side((down.inputs, across.inputs, inputs), _flat(input_grid)),
-        Side((down.outputs.T, across.outputs.T, outputs.T), _flat(output_grid)),
+        Side((down.inputs, across.inputs, inputs), input_grid),
+        Side((down.outputs.T, across.outputs.T, outputs.T), output_grid),
         (down.weights, across.weights, weights),
-        tiles,
+        tuple(tiling.tile for tiling in tilings),
     )
 
 
@@ -104,14 +101,6 @@ def _normalised(algebra: Factorisation) -> Factorisation:
     return Factorisation(weights, algebra.inputs / into, algebra.outputs / out_of.T)
 
 
-def _flat(grid: list[tuple[int, int, int]]) -> np.ndarray:
-    return np.array(grid, np.int64).ravel()
-
-
-def _count(axis: Axis, tile: int) -> int:
-    return math.ceil(axis.outputs / tile)
-
-
 def _runs(window: int, stride: int) -> list[range]:
     """Runs of taps a stride apart. Each is a convolution with stride 1 of every such pixel."""
     phases = [range(first, window, stride) for first in range(stride)]
@@ -119,25 +108,26 @@ def _runs(window: int, stride: int) -> list[range]:
     return [taps[start : start + size] for taps in phases for start in range(0, len(taps), size)]
 
 
-def _tile_sizes(axis: Axis, largest: int) -> list[int]:
+def _tilings(axis: Axis, largest: int) -> list[Tiling]:
     longest = len(_runs(axis.window, axis.stride)[0])
-    sizes = range(1, 2 if longest == 1 else MOST_POINTS - longest + 2)
+    sizes = range(1, 1 + min(largest, 1 if longest == 1 else MOST_POINTS - longest + 1))
     # Half a local tile would read pixels past the last window, for the kernel's gradient.
     end = (axis.outputs - 1) * axis.stride + axis.window - axis.padding[0]
     overreaches = axis.outputs % LOCAL_TILE and end < axis.size
-    return [size for size in sizes if size <= largest and not (size == LOCAL_TILE and overreaches)]
+    return [Tiling(axis, size) for size in sizes if not (size == LOCAL_TILE and overreaches)]
 
 
 @functools.lru_cache(64)
-def _transforms(window: int, stride: int, tile: int) -> Transforms:
+def _transforms(window: int, stride: int, tile: int) -> Factorisation:
     """Winograd's transforms for each run of taps, one below another."""
     taps, pixels = np.eye(window), np.eye((tile - 1) * stride + window)
     weights, inputs, outputs = [], [], []
     for run in _runs(window, stride):
         points = tile + len(run) - 1
-        if 1 in (tile, len(run)):
-            each = Transforms(np.ones((points, 1)), np.eye(points), np.ones((1, points)))
-            each = each._replace(**{"weights" if tile == 1 else "outputs": np.eye(points)})
+        if tile == 1:
+            each = Factorisation(np.eye(points), np.eye(points), np.ones((1, points)))
+        elif len(run) == 1:
+            each = Factorisation(np.ones((points, 1)), np.eye(points), np.eye(points))
         elif points <= len(_SYMMETRIC_POINTS) + 1:
             each = toom_cook(tile, len(run), _SYMMETRIC_POINTS)
         else:
@@ -146,23 +136,23 @@ def _transforms(window: int, stride: int, tile: int) -> Transforms:
         inputs.append(each.inputs @ pixels[run.start :: run.step][:points])
         outputs.append(each.outputs)
     # Rounding removes what inverting a matrix left in place of zeros.
-    return Transforms(np.vstack(weights), np.vstack(inputs).round(12), np.hstack(outputs))
+    return Factorisation(np.vstack(weights), np.vstack(inputs).round(12), np.hstack(outputs))
 
 
 class Folding(NamedTuple):
     """Reads a long window as a short one over more channels: 9×9 as nine of 3×3.
 
     With an image's one or three channels, products would be too thin to be worth their transforms.
-    So each run of taps gets a shifted copy of the input. ``runs`` is empty for an unfolded axis.
+    So each run of taps gets a shifted copy of the input.
     """
 
     axes: tuple[Axis, Axis]
-    runs: tuple[list[range], ...]
+    channels: int  # The input's, in one component.
 
-    @classmethod
-    def of(cls, axes: tuple[Axis, Axis], channels: int) -> "Folding":
-        """``channels`` counts the input's, in one component."""
-        return cls(axes, tuple(folded_runs(axis, channels) for axis in axes))
+    @property
+    def runs(self) -> list[list[range]]:
+        """Those of each axis. An unfolded one has none."""
+        return [folded_runs(axis, self.channels) for axis in self.axes]
 
     @property
     def folded_axes(self) -> tuple[Axis, Axis]:

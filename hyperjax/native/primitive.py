@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from hyperjax.checks import is_sized
 from hyperjax.native.library import varying_alike
 
 Arrays = Sequence[jax.Array]
@@ -115,14 +116,15 @@ class Bilinear(Operation):
         return ([True, True], weights) if self.wanted == "weights" else ([True, *weights], [True])
 
     def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        (first, *rest), (change, *changes) = operands, tangents
-        terms = [] if change is None else [self(change, *rest)]
-        if any(t is not None for t in changes):
-            pairs = zip(rest, changes, strict=True)
-            terms.append(self(first, *(jnp.zeros_like(x) if t is None else t for x, t in pairs)))
-        return self(*operands), [
-            functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)
-        ]
+        terms = [] if tangents[0] is None else [self(tangents[0], *operands[1:])]
+        if any(tangent is not None for tangent in tangents[1:]):
+            terms.append(self.tangents_from_weights(operands, tangents))
+        sums = [functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)]
+        return self(*operands), sums
+
+    def tangents_from_weights(self, operands: Arrays, tangents: Tangents) -> Arrays:
+        """The results' tangents, with the first operand held still."""
+        return self(operands[0], *map(_or_zeros, tangents[1:], operands[1:]))
 
     def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
         first, *rest = operands
@@ -154,22 +156,23 @@ class Weighted(Operation):
     def by_example(self) -> tuple[Sequence[bool], Sequence[bool]]:
         return [True] + self.weight_count * [False], [True]
 
-    def tangent_from_weights(self, operands: Arrays, tangents: Tangents) -> jax.Array:
-        """The result's tangent, with the examples held still."""
-        pairs = list(zip(operands, tangents, strict=True))[-self.weight_count :]
-        changes = [jnp.zeros_like(weights) if t is None else t for weights, t in pairs]
-        return _Tangent(self)(*operands, *changes)[0]
+    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        # Training needs no gradient of the examples, so no kernel gives one.
+        if any(tangent is not None for tangent in tangents[: -self.weight_count]):
+            return super().jvp(operands, tangents)
+        return self(*operands), self.tangents_from_weights(operands, tangents)
 
-    def gradients_of_weights(self, operands: Arrays, gradient: jax.Array) -> Arrays:
-        """The transpose of `tangent_from_weights`."""
-        return _Gradients(self)(*operands, gradient)
+    def tangents_from_weights(self, operands: Arrays, tangents: Tangents) -> Arrays:
+        """The result's tangent, with the examples held still. Its transpose is `Gradients`."""
+        weights = slice(-self.weight_count, None)
+        return _Tangent(self)(*operands, *map(_or_zeros, tangents[weights], operands[weights]))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tangent(Operation):
     """``(examples, *weights, *their tangents) → the result's tangent``.
 
-    `jax.grad` never runs this. It transposes it into `_Gradients`.
+    `jax.grad` never runs this. It transposes it into `Gradients`.
     """
 
     of: Weighted
@@ -189,11 +192,11 @@ class _Tangent(Operation):
 
     def transpose(self, cotangents: Arrays, operands: Sequence[jax.Array | None]) -> Tangents:
         known = [x for x in operands[: -self.of.weight_count] if x is not None]
-        return [None] * len(known) + list(self.of.gradients_of_weights(known, cotangents[0]))
+        return [None] * len(known) + list(Gradients(self.of)(*known, *cotangents))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gradients(Operation):
+class Gradients(Operation):
     """``(examples, *weights, the result's gradient) → the weights' gradients``."""
 
     of: Weighted
@@ -227,11 +230,17 @@ def jvp_of(
 ) -> tuple[Arrays, Arrays]:
     """`jax.jvp`, which spends nothing on the operands whose tangents are None."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-
-    def of_moving(values: dict[int, jax.Array]) -> Arrays:
-        return function(*(values.get(i, operand) for i, operand in enumerate(operands)))
-
+    of_moving = _of_some(function, operands)
     return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+
+
+def _of_some(function: Callable[..., Arrays], operands: Arrays) -> Callable[..., Arrays]:
+    """``function`` of a dictionary that replaces some of the ``operands``, by their positions."""
+    return lambda some: list(function(*(some.get(i, x) for i, x in enumerate(operands))))
+
+
+def _or_zeros(tangent: jax.Array | None, operand: jax.Array) -> jax.Array:
+    return jnp.zeros_like(operand) if tangent is None else tangent
 
 
 def _abstract(*operands: Any, operation: Operation) -> list[Any]:
@@ -273,26 +282,19 @@ def _batch(
         results = operation(*operands)
         return results, [None] * len(results)
 
-    def given(function: Callable[..., Arrays]) -> Callable[[dict[int, jax.Array]], Arrays]:
-        return lambda values: list(function(*(values.get(i, x) for i, x in enumerate(operands))))
-
+    by_kernel, by_definition = _of_some(operation, operands), _of_some(operation.portable, operands)
     first = next(iter(mapped.values()))
     takes, gives = operation.by_example
     are_examples = all(gives) and all(takes[i] == (i in mapped) for i in range(len(operands)))
-    if not (isinstance(first.shape[0], int) and first.shape[0]) or _is_explicit(first):
-        results = jax.vmap(given(operation.portable))(mapped)
+    if not is_sized(first.shape[:1]) or any(jax.typeof(first).sharding.spec):
+        results = jax.vmap(by_definition)(mapped)
     elif are_examples:
-        merged = given(operation)({i: lax.collapse(x, 0, 2) for i, x in mapped.items()})
+        merged = by_kernel({i: lax.collapse(x, 0, 2) for i, x in mapped.items()})
         results = [y.reshape(*first.shape[:2], *y.shape[1:]) for y in merged]
     else:
-        in_turn = functools.partial(lax.map, given(operation))
-        at_once = jax.vmap(given(operation.portable))
-        results = lax.platform_dependent(mapped, cpu=in_turn, default=at_once)
+        in_turn = functools.partial(lax.map, by_kernel)
+        results = lax.platform_dependent(mapped, cpu=in_turn, default=jax.vmap(by_definition))
     return results, [0] * len(results)
-
-
-def _is_explicit(x: jax.Array) -> bool:
-    return any(jax.typeof(x).sharding.spec)
 
 
 def _lower_portable(context: Any, *operands: Any, operation: Operation) -> Any:
@@ -304,9 +306,8 @@ def _lower_for_cpu(context: Any, *operands: Any, operation: Operation) -> Any:
     if module.lowering_parameters.for_export:
         return _lower_portable(context, *operands, operation=operation)
     devices = getattr(module.axis_context, "num_devices", 1)
-    return mlir.lower_fun(functools.partial(_on_each_device, operation, devices))(
-        context, *operands
-    )
+    on_each_device = functools.partial(_on_each_device, operation, devices)
+    return mlir.lower_fun(on_each_device)(context, *operands)
 
 
 def _on_each_device(operation: Operation, devices: int, *operands: jax.Array) -> Arrays:

@@ -34,9 +34,8 @@ class Epilogue:
 
     def __call__(self, y: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """A product that was computed in a wider type is rounded to ``dtype`` once it is scaled."""
-        y = (y if self.scale is None else y * self.scale).astype(
-            y.dtype if dtype is None else dtype
-        )
+        dtype = y.dtype if dtype is None else dtype
+        y = (y if self.scale is None else y * self.scale).astype(dtype)
         if self.shift is not None:
             # Added in the parameter's type, so that its gradient is not summed in half precision.
             y = (y + self.shift).astype(y.dtype)

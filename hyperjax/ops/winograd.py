@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hyperjax.algebra import Factorisation
 from hyperjax.ops.geometry import Axis
 
 # Reciprocal pairs of opposite sign keep the transforms well conditioned.
@@ -88,29 +89,24 @@ def _on_grid(place: jax.Array, step: int, count: int, xp: ModuleType = jnp) -> j
     return xp.where((rest == 0) & (index < count), index, -1)
 
 
-class Transforms(NamedTuple):
-    """A tile's outputs are ``outputs @ ((weights @ filter) * (inputs @ pixels))``."""
-
-    weights: np.ndarray
-    inputs: np.ndarray
-    outputs: np.ndarray
-
-
-def _transforms(tilings: Sequence[Tiling]) -> Transforms:
+def _transforms(tilings: Sequence[Tiling]) -> Factorisation:
     """The transforms of all axes at once, as Kronecker products."""
     each_axis = [toom_cook(tiling.tile, tiling.taps) for tiling in tilings] or [toom_cook(1, 1)]
-    return Transforms(*(functools.reduce(np.kron, parts) for parts in zip(*each_axis, strict=True)))
+    return Factorisation(*(functools.reduce(np.kron, m) for m in zip(*each_axis, strict=True)))
 
 
-def toom_cook(tile: int, taps: int, values: Sequence[float] = _POINTS) -> Transforms:
-    """Correlation is the transpose of a polynomial product, done by values and interpolation."""
+def toom_cook(tile: int, taps: int, values: Sequence[float] = _POINTS) -> Factorisation:
+    """A tile's outputs, as a product of the filter and the pixels.
+
+    Correlation is the transpose of a polynomial product, done by values and interpolation.
+    """
     points = tile + taps - 1
 
     def evaluation(terms: int) -> np.ndarray:
         at_infinity = np.eye(terms)[-1:]
         return np.vstack([np.vander(values[: points - 1], terms, increasing=True), at_infinity])
 
-    return Transforms(evaluation(taps), np.linalg.inv(evaluation(points)).T, evaluation(tile).T)
+    return Factorisation(evaluation(taps), np.linalg.inv(evaluation(points)).T, evaluation(tile).T)
 
 
 def _pixel_table(tilings: Sequence[Tiling]) -> jax.Array:
