@@ -15,7 +15,13 @@ from hyperjax.data.files import log, some, user_path
 from hyperjax.data.images import ArrayImages, require_enough_bits
 from hyperjax.data.loader import Job, Reader, Split, is_ready, room_for_images
 from hyperjax.data.options import DEFAULTS, PUBLISHED_STATISTICS, Options
-from hyperjax.data.preprocessing import Preprocessing, reduction_factors, require_fit, shrunk_to_fit
+from hyperjax.data.preprocessing import (
+    Preprocessing,
+    reduction_factors,
+    require_fit,
+    require_known_bands,
+    shrunk_to_fit,
+)
 from hyperjax.data.scale import KINDS, Extent, Scale, conventional_scale, given_scale
 from hyperjax.data.sources import SourceLike, read_source
 from hyperjax.data.splitting import Seen, redrawn, three_splits
@@ -255,7 +261,6 @@ def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:
 
 def _require_fitting(splits: Iterable[Examples], geometry: Preprocessing, options: Options) -> None:
     """Refuses shapes that cannot be brought to the model's, and says how many others are."""
-    has_alpha = bool(options.channels) if options.alpha is None else options.alpha
     full = geometry.height, geometry.width
     size, total, resized, converted = geometry.content_size or full, 0, 0, 0
     for examples in splits:
@@ -263,13 +268,7 @@ def _require_fitting(splits: Iterable[Examples], geometry: Preprocessing, option
         for shape, row, count in zip(shapes.tolist(), examples.rows[first], counts, strict=True):
             name = examples.description if len(shapes) == 1 else examples.images.name(row)
             require_fit(shape, geometry, name)
-            loses_band = shape[2] in (2, 4) and shape[2] != geometry.channels
-            if loses_band and not (has_alpha or options.allow_ambiguous):
-                raise UserError(
-                    f"There are {shape[2]} channels in {name}, but the model takes "
-                    f"{geometry.channels}.\nIf the last is alpha, set --config.data.alpha=True. "
-                    "Otherwise give as many channels as the model takes."
-                )
+            require_known_bands(shape[2], geometry.channels, options, name)
             total += count
             resized += count * (tuple(shape[:2]) not in (size, full))
             converted += count * (shape[2] != geometry.channels)

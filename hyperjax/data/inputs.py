@@ -11,7 +11,7 @@ from hyperjax.data.arrays import RGBA, as_batch, channels_last, is_npy, layout_o
 from hyperjax.data.files import existing, find_images, is_image, some, user_path, walk
 from hyperjax.data.images import content_of, decode, is_deep_colour, require_enough_bits, upright
 from hyperjax.data.options import DEFAULTS, Options
-from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, scaled
+from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, require_known_bands, scaled
 from hyperjax.data.scale import Extent
 from hyperjax.data.sources.arrays import read_examples
 from hyperjax.errors import UserError
@@ -31,6 +31,7 @@ def read_images(
 
     ``images`` is one array with a batch axis, or a sequence of paths, Pillow images and arrays.
     The ``layout`` and ``pixel_range`` of ``options`` describe them, if they differ from training's.
+    An array's last band is alpha only with ``alpha`` or ``channels``, as in `open_dataset`.
 
     >>> images = [np.ones((60, 80, 3)), np.zeros((28, 28), np.uint8)]
     >>> batch = hj.data.read_images(images, hj.data.Preprocessing(28, 28, 1))
@@ -67,8 +68,7 @@ def find_inputs(
         return [Input(str(file), file) for file in find_images(path)]
     found = []
     for name, batch in batches.items():
-        first = _arranged(batch, preprocessing, options, name)[0]
-        require_fit(first.shape, preprocessing, name)
+        _arranged(batch, preprocessing, options, name)  # Refused once, and not for each example.
         found += [Input(f"{name}[{index}]", example) for index, example in enumerate(batch)]
     return found
 
@@ -118,15 +118,24 @@ def _batches(
 def _arranged(
     given: Any, preprocessing: Preprocessing, options: Options, name: str, is_one: bool = False
 ) -> np.ndarray:
-    """A batch with channels last. Its layout is the run's own, unless only another one fits."""
+    """A batch with channels last, which can be brought to the model's shape."""
+    batch = as_batch(given, name, preprocessing.layout, is_one)
+    batch = channels_last(batch, _layout(batch.shape, preprocessing, options, name), name)
+    require_fit(batch.shape[1:], preprocessing, name)
+    require_known_bands(batch.shape[3], preprocessing.channels, options, name)
+    return batch
+
+
+def _layout(
+    shape: tuple[int, ...], preprocessing: Preprocessing, options: Options, name: str
+) -> str:
+    """The run's own layout, unless only another one fits."""
     layout, channels = preprocessing.layout, preprocessing.channels
-    batch = as_batch(given, name, layout, is_one)
-    shape = batch.shape
     fits = len(layout) == len(shape) and ("C" not in layout or shape[layout.index("C")] == channels)
     if fits or preprocessing.is_series:
-        return channels_last(batch, layout, name)
+        return layout
     if len(shape) == 4 and shape[3] == channels and (layout or channels not in (1, 3)):
-        return batch
+        return "NHWC"
     if len(shape) == 4 and shape[1] == channels and shape[3] > RGBA:
-        return channels_last(batch, "NCHW", name)
-    return channels_last(batch, layout_of(shape, name, options.allow_ambiguous), name)
+        return "NCHW"
+    return layout_of(shape, name, options.allow_ambiguous)

@@ -82,7 +82,7 @@ class Options(schema.Section):
         file_pattern: The path of a table's file, from the table's folder; ``{}`` is the cell.
         layout: The axes of arrays: ``NHW``, ``NWH``, ``NHWC``, ``NCHW``, or for series ``NTC``
             or ``NCT``; empty to tell them from the shape.
-        dtype: ``uint8`` makes 8-bit pixels of the values, and ``float32`` keeps them as they are.
+        dtype: ``uint8`` makes 8-bit pixels of the values, and ``float32`` keeps them unscaled.
         pixel_range: The values of black and of white; empty to tell them from the data.
         image_size: One side, or height and width; empty for the median of the training images.
         channels: 1 for grey, 3 for colour; 0 for what the training images have.
@@ -91,7 +91,7 @@ class Options(schema.Section):
         interpolation: ``bilinear`` or ``bicubic``; empty for bilinear, or that of ``init_from``.
         canvas: Centre the images on a black square of this side; 0 for none.
         normalise: Subtract ``mean`` and divide by ``std``. Otherwise pixels stay in [0, 1], and
-            floats as they are.
+            floats unscaled.
         mean: One number, or one a channel; empty to measure it on the training split.
         std: Likewise.
         statistics_of: The data that ``mean`` and ``std`` belong to. On other data they are

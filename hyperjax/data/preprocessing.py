@@ -201,6 +201,17 @@ def require_fit(shape: tuple[int, ...], preprocessing: Preprocessing, name: str)
         raise UserError(f"There are {given} channels in {name}, but the model takes {wanted}.")
 
 
+def require_known_bands(bands: int, wanted: int, options: Options, name: str) -> None:
+    """Refuses to take the last of 2 or 4 bands as alpha, unless the ``options`` say that it is."""
+    has_alpha = bool(options.channels) if options.alpha is None else options.alpha
+    if bands in (2, 4) and bands != wanted and not (has_alpha or options.allow_ambiguous):
+        raise UserError(
+            f"There are {bands} channels in {name}, but the model takes {wanted}.\nIf the last is "
+            "alpha, set --config.data.alpha=True. Otherwise give as many channels as the model "
+            "takes."
+        )
+
+
 def _with_channels(image: Pixels, channels: int, name: str) -> Pixels:
     from PIL import Image
 

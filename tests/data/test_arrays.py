@@ -199,6 +199,11 @@ def test_a_band_is_alpha_only_if_the_user_says_so(bands, channels):
         open_evaluation(arrays, "012", dataset.preprocessing)
     scored = open_evaluation(arrays, "012", dataset.preprocessing, Options(alpha=True))
     assert (scored.images == 255).all()
+    for given in (images, list(images)):
+        with refused(f"{bands} channels", "--config.data.alpha"):
+            read_images(given, dataset.preprocessing)
+        for options in (Options(alpha=True), Options(channels=channels)):
+            assert (read_images(given, dataset.preprocessing, options) == 255).all()
 
 
 def test_a_layout_must_suit_the_array():

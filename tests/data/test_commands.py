@@ -46,3 +46,19 @@ def test_a_fourth_band_is_not_alpha_because_of_init_from(tmp_path):
         hj.train(config, bands, workdir=tmp_path / "second")
     trained = hj.train(config | {"data": {"alpha": True}}, bands, workdir=tmp_path / "second")
     assert trained.preprocessing.channels == 3
+    assert len(trained.predict(bands["x"])) == 30  # The run's own key still holds.
+
+
+def test_predict_takes_a_fourth_band_as_alpha_only_when_told(tmp_path):
+    trained = hj.train(runs.SMALLEST, runs.arrays(), workdir=tmp_path / "run")
+    colour = examples(5, (8, 8, 3))[0]
+    opaque = np.concatenate([colour, np.full((5, 8, 8, 1), 255, np.uint8)], axis=3)
+    with pytest.raises(UserError, match=r"(?s)4 channels.*data\.alpha"):
+        trained.scores(opaque)
+    told = trained.scores(opaque, overrides={"data.alpha": True})
+    np.testing.assert_array_equal(told, trained.scores(colour))
+
+    np.save(tmp_path / "bands.npy", opaque)
+    arguments = "predict", f"--workdir={tmp_path / 'run'}", tmp_path / "bands.npy"
+    assert_refused(command(*arguments), "could not read 1.", "4 channels", "data.alpha")
+    assert len(command(*arguments, "--json", "--config.data.alpha=True").out.splitlines()) == 5

@@ -134,7 +134,9 @@ def test_transparent_parts_are_white_whatever_they_hide(tmp_path):
     alpha = np.random.default_rng(0).choice(np.uint8([0, 128, 255]), (12, 10, 1))
     rgba = np.dstack([RGB // 2, alpha])
     expected = RGB // 2 * (alpha / 255) + (255 - alpha)
-    for image in read_images([write_image(tmp_path / "a.png", rgba), rgba], AS_IT_IS):
+    file = write_image(tmp_path / "a.png", rgba)
+    from_array = read_images([rgba], AS_IT_IS, Options(alpha=True))
+    for image in (*read_images([file, Image.fromarray(rgba)], AS_IT_IS), *from_array):
         np.testing.assert_allclose(image, expected, atol=1)
 
 

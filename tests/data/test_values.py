@@ -1,4 +1,4 @@
-"""Values as they are: signed floats, series and many channels."""
+"""Unscaled float32: signed floats, series and many channels."""
 
 import dataclasses
 import json
