@@ -18,6 +18,9 @@ from typing import Any
 
 import numpy as np
 
+# TFDS takes brackets and stars in a path for a pattern, so it is given only relative ones: the
+# program works in DATA_DIR.
+_DOWNLOADS = Path("downloads")
 _LOCAL = "Point --config.data.source at local files instead."
 
 
@@ -26,14 +29,12 @@ class Refusal(Exception):
 
 
 def configured_tfds() -> Any:
-    """TFDS, set to ask no server but the data set's own, and to give up on that one soon."""
+    """TFDS, set to know only its own data sets, and to give up on a server soon."""
     import requests
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import visibility
     from tensorflow_datasets.core.download import downloader
-    from tensorflow_datasets.core.utils import gcs_utils
 
-    gcs_utils._is_gcs_disabled = True
     visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
     downloader.MAX_RETRIES = 2
     session: Any = requests.Session
@@ -41,9 +42,9 @@ def configured_tfds() -> Any:
     return tfds
 
 
-def find_builder(tfds: Any, name: str, data_dir: Path) -> Any:
+def find_builder(tfds: Any, name: str) -> Any:
     try:
-        builder = tfds.builder(name, data_dir=data_dir)
+        builder = tfds.builder(name, data_dir=Path())
     except tfds.core.DatasetNotFoundError:
         near = difflib.get_close_matches(name, tfds.list_builders(), n=1, cutoff=0.7)
         advice = f"Did you mean tfds:{near[0]}?" if near else _LOCAL
@@ -51,7 +52,7 @@ def find_builder(tfds: Any, name: str, data_dir: Path) -> Any:
     if builder.is_prepared() and builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
         return builder
     # A folder of our own, since other programs expect TFRecords, and all of SVHN.
-    return tfds.builder(name, data_dir=data_dir / "hyperjax")
+    return tfds.builder(name, data_dir=Path("hyperjax"))
 
 
 def feature_keys(tfds: Any, builder: Any) -> list[str]:
@@ -100,7 +101,7 @@ class Downloads:
         return tree.map_structure(moved, urls) if self._mirror else urls
 
 
-def prepare(tfds: Any, builder: Any, data_dir: Path, mirror: str) -> None:
+def prepare(tfds: Any, builder: Any, mirror: str) -> None:
     import requests
 
     # SVHN's extra split is 1.3 GB that the paper does not use.
@@ -113,7 +114,7 @@ def prepare(tfds: Any, builder: Any, data_dir: Path, mirror: str) -> None:
         return [split for split in splits if split.name not in skipped] if skipped else splits
 
     builder._split_generators = wanted_splits
-    manual = data_dir / "downloads" / "manual"
+    manual = _DOWNLOADS / "manual"
     if builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not any(manual.glob("*")):
         raise Refusal(
             f"tfds:{builder.name} must be downloaded by hand from {builder.info.homepage} into "
@@ -121,7 +122,7 @@ def prepare(tfds: Any, builder: Any, data_dir: Path, mirror: str) -> None:
         )
     try:
         builder.download_and_prepare(
-            download_dir=data_dir / "downloads",
+            download_dir=_DOWNLOADS,
             download_config=tfds.download.DownloadConfig(try_download_gcs=False),
             file_format="array_record",
         )
@@ -160,13 +161,13 @@ def index_records(shards: list[str], image_key: str, label_key: str) -> np.ndarr
 
 def index(name: str, data_dir: Path, mirror: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     tfds = configured_tfds()
-    # TFDS takes brackets and stars in a path for a pattern, so it is given only relative ones.
     data_dir.mkdir(parents=True, exist_ok=True)
     os.chdir(data_dir)
-    builder = find_builder(tfds, name, Path())
-    image_key, label_key = feature_keys(tfds, builder)
-    if not builder.is_prepared():
-        prepare(tfds, builder, Path(), mirror)
+    with tfds.testing.disable_gcs_access():  # No server but the data set's own is asked.
+        builder = find_builder(tfds, name)
+        image_key, label_key = feature_keys(tfds, builder)
+        if not builder.is_prepared():
+            prepare(tfds, builder, mirror)
     info = builder.info
     shards = {
         str(split): [str(data_dir / file) for file in about.filepaths]
