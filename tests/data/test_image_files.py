@@ -231,7 +231,7 @@ def test_prediction_reads_images_just_as_the_test_split_does(tmp_path, settings,
     assert list(map(str, paths)) == [dataset.test.name(i) for i in range(15)]
     arrays = [np.asarray(Image.open(path)) for path in paths]
     for given in (paths, arrays):
-        got = read_images(given, dataset.preprocessing)
+        got = read_images(given, dataset.preprocessing, Options(alpha=given is arrays))
         np.testing.assert_array_equal(got, pixels_of(dataset.test))
 
 
