@@ -205,3 +205,8 @@ def test_class_folders_beside_a_table_are_read_as_without_it(tmp_path, caplog):
     (tmp_path / "labels.csv").write_text(text(), "utf-8")
     assert open_dataset(tmp_path).train.fingerprint() == before.train.fingerprint()
     assert f"--config.data.source={tmp_path / 'labels.csv'}" in caplog.text
+
+
+def test_a_table_with_no_classes_is_refused_with_all_of_its_headings(table):
+    with refused("'file', 'animal', 'split'", "--config.data.class_column"):
+        open_dataset(table(text(header=("file", "animal", "split"))))

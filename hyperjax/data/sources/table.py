@@ -76,6 +76,8 @@ def _rows(path: Path, options: Options) -> list[_Row]:
     splits = _split_column(path, columns, others, options, has_classes=classes is not None)
     others = [column for column in others if column is not splits]
     labels = classes.cells if classes else _one_hot_labels(path, lines, others, options)
+    if not labels:
+        raise _no_such_column(path, columns, "class_column", options.class_column)
     if not options.exact_labels and all(map(_SAVETXT.fullmatch, labels)):
         labels = [str(float(label)) for label in labels]
     # A column of numbers that has a gap is saved by pandas as 1.0, 2.0 and so on.
@@ -140,12 +142,15 @@ def _split_column(
 def _one_hot_labels(
     path: Path, lines: list[int], columns: list[_Column], options: Options
 ) -> list[str]:
-    """The heading of the 0/1 column that is set in each row. ``class_column`` may list them."""
+    """The heading of the 0/1 column that is set in each row; empty if there are no such columns.
+
+    ``class_column`` may list them.
+    """
     listed = {_letters(heading) for heading in options.class_column.split(",")} - {""}
     named = [c for c in columns if c.heading and (not listed or _letters(c.heading) in listed)]
     flags = [column for column in named if column.is_flag()]
     if len(flags) < max(2, len(listed)):
-        raise _no_such_column(path, columns, "class_column", options.class_column)
+        return []
     headings = [column.heading for column in flags]
     for column in named:  # One with a value for nearly every row cannot be the classes.
         if not column.is_flag() and 1 < len(set(column.cells)) <= len(lines) / 2:
