@@ -13,7 +13,7 @@ from hyperjax.data.files import digest
 from hyperjax.errors import UserError
 
 # Raise this when a change to decoding or resizing makes stored results wrong.
-_FORMAT = 3
+_FORMAT = 4
 
 
 def cached(examples: Examples, subject: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -27,15 +27,13 @@ def cached(examples: Examples, subject: object, compute: Callable[[], np.ndarray
     if not re.fullmatch(r"\d*\.?\d+", limit):
         raise UserError(f"HYPERJAX_CACHE_GIB must be a number of GiB, such as 0.5; got {limit!r}.")
     cache = DiskCache("images", int(float(limit) * 2**30))
-    key = digest([subject, images.location, examples.description, seed])
     rows = None if seed is None else examples.rows  # A generated image depends on its row.
-    header = digest([_FORMAT, PIL.__version__, images.version(examples.rows), rows]).encode()
-    content = io.BytesIO(cache.get(key) or b"")
-    if content.read(len(header)) == header:
-        return np.load(content)
+    files = images.location, images.version(examples.rows)
+    key = digest([_FORMAT, PIL.__version__, subject, files, seed, rows])
+    if stored := cache.get(key):
+        return np.load(io.BytesIO(stored))
     result, content = compute(), io.BytesIO()
     if result.nbytes <= cache.size_limit:
-        content.write(header)
         np.save(content, result)
         cache.set(key, content.getvalue())
     return result
