@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hyperjax.data.files import reading
+from hyperjax.data.files import log, reading
 from hyperjax.data.options import is_series
 from hyperjax.errors import UserError
 
@@ -68,6 +68,22 @@ def require_finite(array: np.ndarray, name: str) -> None:
     raise UserError(
         f"{name} has {fault}, the first at {list(map(int, where))}. Remove or fill them."
     )
+
+
+def report_rounding(array: np.ndarray, name: str) -> None:
+    """Warns of a channel, on the last axis, that lies too far from zero for float32 to resolve."""
+    if np.can_cast(array.dtype, np.float32):
+        return
+    others = tuple(range(array.ndim - 1))
+    low, high = array.min(others).astype(float), array.max(others).astype(float)
+    step = np.spacing(np.maximum(-low, high).astype(np.float32))
+    is_blurred = (low < high) & (high - low < 256 * step)
+    for channel in np.flatnonzero(is_blurred)[:1]:
+        log.warning(
+            "Channel %d of %s goes from %r to %r, where float32 has steps of %g. Subtract its "
+            "offset.",
+            *(channel, name, float(low[channel]), float(high[channel]), step[channel]),
+        )
 
 
 def as_batch(given: ArrayLike, name: str, layout: str = "", is_one: bool = False) -> np.ndarray:

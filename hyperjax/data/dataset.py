@@ -12,7 +12,7 @@ from hyperjax.data import affnist, labels
 from hyperjax.data.cache import cached
 from hyperjax.data.examples import TEST, TRAIN, VALIDATION, Examples
 from hyperjax.data.files import log, some, user_path
-from hyperjax.data.images import ArrayImages, require_enough_bits
+from hyperjax.data.images import Measures, require_enough_bits
 from hyperjax.data.loader import Job, Reader, Split, is_ready, room_for_images
 from hyperjax.data.options import DEFAULTS, PUBLISHED_STATISTICS, Options
 from hyperjax.data.preprocessing import (
@@ -22,14 +22,16 @@ from hyperjax.data.preprocessing import (
     require_known_bands,
     shrunk_to_fit,
 )
-from hyperjax.data.scale import KINDS, Extent, Scale, conventional_scale, given_scale
+from hyperjax.data.scale import Extent, Scale, conventional_scale, given_scale
 from hyperjax.data.sources import SourceLike, read_source
 from hyperjax.data.splitting import Seen, redrawn, three_splits
 from hyperjax.errors import UserError
 
 # Stored runs depend on this: larger data has another fingerprint, and sampled statistics.
 _LARGE_BYTES = 2**30
-_COLUMNS = 8  # Of an image's measures: its shape, whether it is cut to 8 bits, and its extent.
+# An image's `images.Measures`, as a row of an array. A skipped image has zeros.
+_EXTENT = [("kind", "U7"), ("low", float), ("high", float), ("whole", bool)]
+_MEASURES = np.dtype([("shape", int, 3), ("extent", _EXTENT), ("is_cut", bool)])
 _Splits = dict[str, Examples]
 
 
@@ -180,25 +182,24 @@ def _examples_to_score(
 
 def _survey(splits: _Splits, options: Options) -> _Splits:
     """A first pass over the images: the readable ones, with their shapes and extents."""
-    readable, corrupt, cut = {}, list[str](), []
+    readable, corrupt, cut = {}, list[str](), list[tuple[str, float]]()
     for role, examples in splits.items():
         images, rows = examples.images, examples.rows
         if images.shape:
             readable[role] = dataclasses.replace(examples, extents=images.extents(rows))
             continue
         measure = partial(_measures, examples, options.skip_corrupt)
-        job = Job(measure, np.dtype((float, _COLUMNS)), options.workers)
+        job = Job(measure, _MEASURES, options.workers)
         table = cached(examples, "measures", partial(job.gather, examples, "Checking images"))
-        for index in np.flatnonzero(table[:, 0] == 0).tolist():  # Skipped by an earlier run.
+        for index in np.flatnonzero(~table["shape"].any(1)).tolist():  # An earlier run skipped it.
             table[index] = measure(index)
-        good = table[:, 0] > 0
+        good = table["shape"].any(1)
         corrupt += map(images.name, rows[~good])
         if not good.any():
             raise UserError(f"No image of {examples.description} can be read: {some(corrupt)}.")
-        cut += [(images.name(rows[i]), table[i, 6]) for i in np.flatnonzero(table[:, 3])]
-        distinct = np.unique(table[good, 4:], axis=0).tolist()
-        extents = [Extent(KINDS[int(k)], low, high, bool(w)) for k, low, high, w in distinct]
-        shapes = table[:, :3].astype(int)
+        shapes, found, is_cut = table["shape"], table["extent"], table["is_cut"]
+        cut += zip(map(images.name, rows[is_cut]), found["high"][is_cut], strict=True)
+        extents = list(map(Extent._make, np.unique(found[good]).tolist()))
         readable[role] = dataclasses.replace(examples, shapes=shapes, extents=extents).take(good)
     if corrupt:
         files = "file" if len(corrupt) == 1 else "files"
@@ -207,31 +208,27 @@ def _survey(splits: _Splits, options: Options) -> _Splits:
     return readable
 
 
-def _measures(examples: Examples, skip_corrupt: bool, index: int) -> tuple[float, ...]:
+def _measures(examples: Examples, skip_corrupt: bool, index: int) -> Measures:
     try:
-        shape, (kind, low, high, whole), is_cut = examples.images.measure(examples.rows[index])
+        return examples.images.measure(examples.rows[index])
     except UserError as error:
         if skip_corrupt:
-            return (0,) * _COLUMNS
+            return Measures((0, 0, 0), Extent("", 0, 0, False))
         raise UserError(f"{error}\nTo skip such files: --config.data.skip_corrupt") from error
-    return *shape, is_cut, KINDS.index(kind), low, high, whole
 
 
 def _choose_scale(splits: Sequence[Examples], options: Options) -> Scale:
     if options.dtype == "float32":
-        for images in {examples.images for examples in splits}:
-            if isinstance(images, ArrayImages):
-                _report_rounding(images.array, images.title)
         return Scale({})
     if options.pixel_range:
         return given_scale(options.pixel_range, (e for split in splits for e in split.extents))
-    return conventional_scale([(e.images.title or e.description, e.extents) for e in splits])
+    return conventional_scale([(e.title, e.extents) for e in splits])
 
 
 def _require_on_scale(examples: Examples, preprocessing: Preprocessing) -> None:
-    name, in_file = examples.images.title or examples.description, bool(examples.images.location)
     if preprocessing.dtype == "uint8":
-        preprocessing.scale.require_suited(examples.extents, len(examples), name, in_file)
+        in_file = bool(examples.images.location)
+        preprocessing.scale.require_suited(examples.extents, len(examples), examples.title, in_file)
 
 
 def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:
@@ -374,19 +371,3 @@ def _spread(batches: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
         squares = squares + len(values) * values.var(0) + count * share * shift**2
         mean, count = mean + share * shift, count + len(values)
     return np.min(lows, 0), np.max(highs, 0), mean, np.sqrt(squares / count)
-
-
-def _report_rounding(array: np.ndarray, name: str) -> None:
-    """Warns of a channel, on the last axis, that lies too far from zero for float32 to resolve."""
-    if np.can_cast(array.dtype, np.float32):
-        return
-    others = tuple(range(array.ndim - 1))
-    low, high = array.min(others).astype(float), array.max(others).astype(float)
-    step = np.spacing(np.maximum(-low, high).astype(np.float32))
-    is_blurred = (low < high) & (high - low < 256 * step)
-    for channel in np.flatnonzero(is_blurred)[:1]:
-        log.warning(
-            "Channel %d of %s goes from %r to %r, where float32 has steps of %g. Subtract its "
-            "offset.",
-            *(channel, name, float(low[channel]), float(high[channel]), step[channel]),
-        )

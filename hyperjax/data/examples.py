@@ -45,6 +45,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def title(self) -> str:
+        """What a message about their pixels calls them."""
+        return self.images.title or self.description
+
     def take(self, which: np.ndarray, description: str = "") -> "Examples":
         parts: Any = {key: getattr(self, key)[which] for key in ("rows", "labels", "shapes")}
         return dataclasses.replace(self, **parts, description=description or self.description)

@@ -56,6 +56,8 @@ class Images(abc.ABC):
     """Where their files are, if they have any."""
     title: str = ""
     """What the user calls all of them, where that says more than the name of their split."""
+    extent: Extent | None = None
+    """That of all of them together, where they are one array."""
 
     @abc.abstractmethod
     def read(self, row: int, factor: int = 1) -> Pixels:
@@ -79,6 +81,8 @@ class Images(abc.ABC):
 
     def extents(self, rows: np.ndarray) -> list[Extent]:
         """Of images that have a `shape`, and so one type. A bright byte settles their scale."""
+        if self.extent:
+            return [self.extent]
         found = []
         for row in rows:
             found.append(extent := self.measure(row).extent)
@@ -102,9 +106,6 @@ class ArrayImages(Images):
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return digest(self.array[row] for row in rows)
-
-    def extents(self, rows: np.ndarray) -> list[Extent]:
-        return [self.extent]
 
 
 class FileImages(Images):

@@ -39,16 +39,16 @@ def read_images(
     ((2, 28, 28, 1), [255, 0])
     """
     preprocessing = preprocessing.described_by(options)
-    fitted, found = [], dict[bool, list[tuple[str, Extent]]]()
+    fitted, found = [], dict[bool, list[tuple[str, Extent, int]]]()
     for batch, name, in_file in _batches(images, preprocessing, options):
         extent = Extent.of(batch)
-        found.setdefault(in_file, []).append((name, extent))
+        found.setdefault(in_file, []).append((name, extent, len(batch)))
         converted = np.asarray(scaled(batch, preprocessing, name, None if in_file else extent))
         fitted += [fit(image, preprocessing, name) for image in converted]
-    for in_file, members in found.items() if preprocessing.dtype == "uint8" else ():
-        names, extents = zip(*members, strict=True)
-        count = len(fitted) if len(found) == 1 else len(names)
-        preprocessing.scale.require_suited(extents, count, some(names), in_file)
+    if preprocessing.dtype == "uint8":
+        for in_file, members in found.items():
+            names, extents, counts = zip(*members, strict=True)
+            preprocessing.scale.require_suited(extents, sum(counts), some(names), in_file)
     return np.array(fitted, preprocessing.dtype).reshape(-1, *preprocessing.shape)
 
 

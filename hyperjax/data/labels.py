@@ -69,21 +69,20 @@ def labelled_source(
     listed: ArrayLike | None = None,
 ) -> Source:
     """A source from each split's images and `as_labels`, and its own list of classes, if any."""
-    are_numbers = {labels.dtype.kind != "U" for _, labels in splits.values()}
-    if len(are_numbers) > 1:
+    if len({labels.dtype.kind == "U" for _, labels in splits.values()}) > 1:
         raise UserError(f"{name} labels one split by name and another by number. Use one kind.")
     values = np.unique(np.concatenate([labels for _, labels in splits.values()]))
-    texts = [str(value) for value in values.tolist()]
+    texts, are_numbers = [str(value) for value in values.tolist()], values.dtype.kind != "U"
     if listed is None:
         # Numbers are sorted by value: 2 comes before 10.
         names = sorted(sorted(texts), key=int if all(map(is_number, texts)) else str)
-        naming = Naming.NUMBERED if True in are_numbers else Naming.FOUND
+        naming = Naming.NUMBERED if are_numbers else Naming.FOUND
     else:
         names, naming = list(map(str, as_labels(listed, f"class_names in {name}"))), Naming.LISTED
     if twice := [text for text, count in collections.Counter(names).items() if count > 1]:
         raise UserError(f"class_names in {name} repeats {some(twice)}. Name each class once.")
     index = {text: position for position, text in enumerate(names)}
-    if naming is Naming.LISTED and True in are_numbers:
+    if naming is Naming.LISTED and are_numbers:
         positions = _listed_positions(values, index, name, options)
     elif unlisted := [text for text in texts if text not in index]:
         raise UserError(f"{name} has labels that class_names lacks: {some(unlisted)}. Add them.")

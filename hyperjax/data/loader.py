@@ -101,8 +101,7 @@ class Reader:
 
     def _scaled(self, row: int, factor: int = 1) -> Pixels:
         images = self.examples.images
-        extent = images.extent if isinstance(images, ArrayImages) else None
-        return scaled(images.read(row, factor), self.preprocessing, images.name(row), extent)
+        return scaled(images.read(row, factor), self.preprocessing, images.name(row), images.extent)
 
     def _original(self, index: int, factor: int) -> Pixels:
         if self.kept and index in self.kept:

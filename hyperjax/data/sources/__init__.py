@@ -30,7 +30,7 @@ def read_source(source: SourceLike, options: Options) -> Source:
             'mapping such as {"x": images, "y": labels}.'
         )
     if source == "sample":
-        return arrays.read_npz(_SAMPLE, "sample", DEFAULTS)
+        return arrays.from_mapping(arrays.Archive(_SAMPLE, "sample"), "sample", DEFAULTS)
     if isinstance(source, str) and source.startswith(tfds.PREFIX):
         return tfds.read_tfds(source, options)
     path = existing(source, _KINDS)
@@ -39,7 +39,7 @@ def read_source(source: SourceLike, options: Options) -> Source:
 
 def _read_file(path: Path, name: str, options: Options) -> Source:
     if path.suffix.lower() == ".npz":
-        return arrays.read_npz(path, name, options)
+        return arrays.from_mapping(arrays.Archive(path, name), name, options)
     if table.is_table(path.name):
         return table.read_table(path, name, options)
     if arrays.is_mat(path.name):

@@ -5,14 +5,21 @@ import gzip
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hyperjax.data.arrays import as_batch, channels_last, check_declared_size, layout_of, read_array
+from hyperjax.data.arrays import (
+    as_batch,
+    channels_last,
+    check_declared_size,
+    layout_of,
+    read_array,
+    report_rounding,
+)
 from hyperjax.data.examples import TRAIN, Source, split_named
 from hyperjax.data.files import log, reading, some
 from hyperjax.data.images import ArrayImages
@@ -40,7 +47,6 @@ class Pair(NamedTuple):
     labels: ArrayLike
     images_name: str
     labels_name: str
-    layout: str = ""  # Where the format fixes it.
 
 
 def from_pairs(
@@ -51,11 +57,13 @@ def from_pairs(
     for split, pair in pairs.items():
         title = f"{pair.images_name} in {name}"
         batch = as_batch(pair.images, title, options.layout)
-        layout = pair.layout or options.layout or _layout(batch.shape, title, options)
+        layout = options.layout or _layout(batch.shape, title, options)
         labels = as_labels(pair.labels, f"{pair.labels_name} in {name}")
-        _require_equal_counts(name, pair._replace(images=batch, labels=labels))
-        images = ArrayImages(channels_last(batch, layout, title), pair.images_name, title)
-        splits[split] = images, labels
+        _require_equal_counts(name, Pair(batch, labels, pair.images_name, pair.labels_name))
+        batch = channels_last(batch, layout, title)
+        if options.dtype == "float32":
+            report_rounding(batch, title)
+        splits[split] = ArrayImages(batch, pair.images_name, title), labels
     source = labelled_source(name, splits, options, listed)
     columns = {p.labels_name: n for p in pairs.values() if (n := one_hot_columns(p.labels))}
     if columns and listed is not None:
@@ -106,35 +114,36 @@ def from_mapping(arrays: Mapping[str, ArrayLike], name: str, options: Options) -
     return from_pairs(name, pairs, options, arrays.get(_CLASS_NAMES))
 
 
-def read_npz(path: Path, name: str, options: Options) -> Source:
-    def used(keys: Collection[str]) -> list[str]:
-        paired = [key for pair in _paired_keys(keys, name).values() for key in pair]
-        return paired + [key for key in keys if key == _CLASS_NAMES]
+class Archive(Mapping[str, np.ndarray]):
+    """The arrays of an ``.npz`` file. Each is checked and read only when it is asked for."""
 
-    return from_mapping(_read_members(path, name, used), name, options)
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name = path, name
+        with reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
+            self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        path, member = self._path, self._members[key]
+        with (
+            reading(path, "an .npz file"),
+            zipfile.ZipFile(path) as zipped,
+            zipped.open(member) as file,
+        ):
+            return read_array(file, member.file_size, f"{key} in {self._name}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
 
 
 def read_examples(path: Path) -> dict[str, np.ndarray]:
     """The arrays of examples in an ``.npz`` file, which need no labels."""
-
-    def used(keys: Collection[str]) -> list[str]:
-        if found := [key for key in keys if _role(key) == "images"]:
-            return found
-        raise UserError(f"{path} holds {some(keys, 8) or 'nothing'}. Save the examples as x.")
-
-    return _read_members(path, str(path), used)
-
-
-def _read_members(
-    path: Path, name: str, used: Callable[[Collection[str]], list[str]]
-) -> dict[str, np.ndarray]:
-    arrays = {}
-    with reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
-        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        for key in used(members):
-            with archive.open(members[key]) as file:
-                arrays[key] = read_array(file, members[key].file_size, f"{key} in {name}")
-    return arrays
+    archive = Archive(path, str(path))
+    if found := {key: archive[key] for key in archive if _role(key) == "images"}:
+        return found
+    raise UserError(f"{path} holds {some(archive, 8) or 'nothing'}. Save the examples as x.")
 
 
 def _role(key: str) -> str | None:
@@ -236,8 +245,9 @@ def read_mat(folder: Path, files: list[str], name: str, options: Options) -> Sou
         if len({batch.shape[1:] for batch in images}) > 1:
             raise UserError(f"The .mat files of {name} hold images of different sizes. Part them.")
         origin = origin if len(members) > 1 else members[0]
-        pairs[split] = Pair(np.concatenate(images), np.concatenate(labels), origin, origin, "NHWC")
-    return from_pairs(name, pairs, dataclasses.replace(options, first_label=0), list(range(10)))
+        pairs[split] = Pair(np.concatenate(images), np.concatenate(labels), origin, origin)
+    fixed = dataclasses.replace(options, first_label=0, layout="NHWC")
+    return from_pairs(name, pairs, fixed, list(range(10)))
 
 
 def _by_split(files: list[str], name: str) -> dict[str, tuple[str, list[str]]]:
