@@ -191,9 +191,9 @@ def _survey(splits: _Splits, options: Options) -> _Splits:
         measure = partial(_measures, examples, options.skip_corrupt)
         job = Job(measure, _MEASURES, options.workers)
         table = cached(examples, "measures", partial(job.gather, examples, "Checking images"))
-        for index in np.flatnonzero(~table["shape"].any(1)).tolist():  # An earlier run skipped it.
+        for index in np.flatnonzero(table["shape"][:, 0] == 0).tolist():  # Skipped earlier.
             table[index] = measure(index)
-        good = table["shape"].any(1)
+        good = table["shape"][:, 0] > 0
         corrupt += map(images.name, rows[~good])
         if not good.any():
             raise UserError(f"No image of {examples.description} can be read: {some(corrupt)}.")
