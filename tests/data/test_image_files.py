@@ -134,7 +134,9 @@ def test_transparent_parts_are_white_whatever_they_hide(tmp_path):
     alpha = np.random.default_rng(0).choice(np.uint8([0, 128, 255]), (12, 10, 1))
     rgba = np.dstack([RGB // 2, alpha])
     expected = RGB // 2 * (alpha / 255) + (255 - alpha)
-    for image in read_images([write_image(tmp_path / "a.png", rgba), rgba], AS_IT_IS):
+    file = write_image(tmp_path / "a.png", rgba)
+    from_array = read_images([rgba], AS_IT_IS, Options(alpha=True))
+    for image in (*read_images([file, Image.fromarray(rgba)], AS_IT_IS), *from_array):
         np.testing.assert_allclose(image, expected, atol=1)
 
 
@@ -229,7 +231,7 @@ def test_prediction_reads_images_just_as_the_test_split_does(tmp_path, settings,
     assert list(map(str, paths)) == [dataset.test.name(i) for i in range(15)]
     arrays = [np.asarray(Image.open(path)) for path in paths]
     for given in (paths, arrays):
-        got = read_images(given, dataset.preprocessing)
+        got = read_images(given, dataset.preprocessing, Options(alpha=given is arrays))
         np.testing.assert_array_equal(got, pixels_of(dataset.test))
 
 
