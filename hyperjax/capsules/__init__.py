@@ -1,9 +1,10 @@
 """Capsules: squashes, routing, the margin loss, capsule layers and decoders."""
 
-from hyperjax.capsules.decoders import ClassIndependentDecoder, DenseDecoder
 from hyperjax.capsules.layers import (
     AttentionCapsules,
+    ClassIndependentDecoder,
     ConvPrimaryCapsules,
+    DenseDecoder,
     DensePrimaryCapsules,
     DepthwisePrimaryCapsules,
     RoutedCapsules,

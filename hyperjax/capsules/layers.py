@@ -1,6 +1,7 @@
-"""Capsule layers for linen: from images to primary capsules, and from capsules to capsules."""
+"""Capsule layers for linen: primary capsules, routing, and the decoders."""
 
 import dataclasses
+import math
 
 import flax.linen as nn
 import jax
@@ -13,7 +14,16 @@ from hyperjax.functional import capsules as functions
 from hyperjax.functional.norms import zero_masked
 from hyperjax.layers.linear import RealConv
 from hyperjax.layers.norms import BatchNorm
-from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of, numerics
+from hyperjax.layers.spec import LECUN, method_of, numerics
+
+
+class _CapsuleLayer(nn.Module):
+    """The fields that every capsule layer and decoder has."""
+
+    _: dataclasses.KW_ONLY
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
 
 
 class KernelAndBias(nn.Module):
@@ -29,7 +39,7 @@ class KernelAndBias(nn.Module):
         return kernel, self.param("bias", nn.initializers.zeros, self.shape[-1:], self.param_dtype)
 
 
-class ConvPrimaryCapsules(nn.Module):
+class ConvPrimaryCapsules(_CapsuleLayer):
     """CapsNet's primary capsules: convolution → ReLU → convolution with stride 2 → squash.
 
     Images become ``(batch, positions · types, dim)``, with the type varying fastest.
@@ -52,9 +62,6 @@ class ConvPrimaryCapsules(nn.Module):
     _: dataclasses.KW_ONLY
     features: int = 256
     window: int = 9
-    dtype: Dtype | None = None
-    param_dtype: Dtype = jnp.float32
-    precision: PrecisionLike = None
     method: str = "auto"
 
     @nn.compact
@@ -77,7 +84,7 @@ class ConvPrimaryCapsules(nn.Module):
         return functions.as_capsules(conv(self.types * self.dim, 2, "capsules")(x), self.dim)
 
 
-class DensePrimaryCapsules(nn.Module):
+class DensePrimaryCapsules(_CapsuleLayer):
     """QCN's primary capsules: convolution → ReLU → one dense layer over the feature map → squash.
 
     Images become ``(batch, capsules, dim)``.
@@ -102,9 +109,6 @@ class DensePrimaryCapsules(nn.Module):
     _: dataclasses.KW_ONLY
     features: int = 256
     window: int = 9
-    dtype: Dtype | None = None
-    param_dtype: Dtype = jnp.float32
-    precision: PrecisionLike = None
     method: str = "auto"
 
     @nn.compact
@@ -120,12 +124,10 @@ class DensePrimaryCapsules(nn.Module):
         x = functions.dense_primary(images, conv, dense, method, self.dtype, self.precision)
         return functions.as_capsules(x, self.dim)
 
-    @nn.nowrap
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.dense_primary_spec(self, inputs, outputs)
+    layer_spec = nn.nowrap(specs.dense_primary_spec)
 
 
-class DepthwisePrimaryCapsules(nn.Module):
+class DepthwisePrimaryCapsules(_CapsuleLayer):
     """4 × (convolution → ReLU → batch norm) → a depthwise one over the whole map → `exp_squash`.
 
     Images become ``(batch, capsules, dim)``.
@@ -153,9 +155,6 @@ class DepthwisePrimaryCapsules(nn.Module):
     strides: tuple[int, ...] = (1, 1, 1, 2)
     grid: int | None = None
     axis_name: str | None = None
-    dtype: Dtype | None = None
-    param_dtype: Dtype = jnp.float32
-    precision: PrecisionLike = None
     method: str = "auto"
 
     @nn.compact
@@ -186,12 +185,10 @@ class DepthwisePrimaryCapsules(nn.Module):
         depthwise = KernelAndBias(shape, self.param_dtype, initializers.glorot(), name="depthwise")
         return functions.depthwise_capsules(x, depthwise(), self.dim, self.grid is not None)
 
-    @nn.nowrap
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.depthwise_primary_spec(self, inputs, outputs)
+    layer_spec = nn.nowrap(specs.depthwise_primary_spec)
 
 
-class RoutedCapsules(nn.Module):
+class RoutedCapsules(_CapsuleLayer):
     """Every input capsule votes for every output capsule, and dynamic routing sums the votes.
 
     ``(batch, inputs, input dim) → (batch, capsules, dim)``, so these layers stack. The parameter
@@ -223,9 +220,6 @@ class RoutedCapsules(nn.Module):
     softmax_over: str = "outputs"
     shared_types: int | None = None
     gain: float = 3.0
-    dtype: Dtype | None = None
-    param_dtype: Dtype = jnp.float32
-    precision: PrecisionLike = None
     method: str = "auto"
 
     @nn.compact
@@ -246,12 +240,10 @@ class RoutedCapsules(nn.Module):
         self.sow("intermediates", "couplings", couplings)
         return capsules
 
-    @nn.nowrap
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.dynamic_routing_spec(self.iterations, inputs, outputs)
+    layer_spec = nn.nowrap(specs.dynamic_routing_spec)
 
 
-class AttentionCapsules(nn.Module):
+class AttentionCapsules(_CapsuleLayer):
     """Every input capsule votes for every output capsule, and `attention_routing` sums the votes.
 
     ``(batch, inputs, input dim) → (batch, capsules, dim)``, so these layers stack. The parameters
@@ -275,9 +267,6 @@ class AttentionCapsules(nn.Module):
     dim: int = 16
     _: dataclasses.KW_ONLY
     gain: float = 1.0
-    dtype: Dtype | None = None
-    param_dtype: Dtype = jnp.float32
-    precision: PrecisionLike = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -295,6 +284,82 @@ class AttentionCapsules(nn.Module):
         self.sow("intermediates", "couplings", couplings)
         return capsules
 
-    @nn.nowrap
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.attention_routing_spec(inputs, outputs)
+    layer_spec = nn.nowrap(specs.attention_routing_spec)
+
+
+# Decoders: from class capsules ``(batch, classes, dim)`` and a chosen class back to an image.
+
+
+class DenseDecoder(_CapsuleLayer):
+    """All capsules, all but the chosen one zeroed → 512 → 1,024 → pixels in (0, 1).
+
+    Attributes:
+        image_shape: The shape of one image, such as ``(height, width, channels)``.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+
+    >>> decoder = hj.capsules.DenseDecoder((28, 28, 1))
+    >>> capsules, labels = jnp.ones((2, 10, 16)), jnp.array([3, 5])
+    >>> decoder.init_with_output(jax.random.key(0), capsules, labels)[0].shape
+    (2, 28, 28, 1)
+    """
+
+    image_shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, capsules: jax.Array, labels: jax.Array) -> jax.Array:
+        widths = functions.dense_widths(self.image_shape)
+        layers = [_dense(self, width, f"dense{index}") for index, width in enumerate(widths)]
+        return functions.decode_densely(capsules, labels, layers, self.image_shape)
+
+
+class ClassIndependentDecoder(_CapsuleLayer):
+    """QCN+'s: the chosen capsule alone → dense → batch norm → 7 transposed convolutions → ReLU.
+
+    Attributes:
+        image_shape: ``(height, width, channels)``.
+        axis_name: The mapped axis that batch norm spans, under `jax.pmap` or `jax.vmap`.
+        method: "auto"; "tuned", which times the backends on the device; "block" (the definition);
+            or "matmul", which composes the convolutions. The parameters are the same for all.
+
+    As in `hyperjax.QuaternionDense`: ``dtype``, ``param_dtype`` and ``precision``.
+
+    >>> decoder = hj.capsules.ClassIndependentDecoder((23, 24, 3))
+    >>> capsules, labels = jnp.ones((2, 10, 16)), jnp.array([3, 5])
+    >>> jax.eval_shape(decoder.init_with_output, jax.random.key(0), capsules, labels)[0].shape
+    (2, 23, 24, 3)
+    """
+
+    image_shape: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    axis_name: str | None = None
+    method: str = "auto"
+
+    @nn.compact
+    def __call__(
+        self,
+        capsules: jax.Array,
+        labels: jax.Array,
+        train: bool = False,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics."""
+        features = math.prod(functions.seed_shape(self.image_shape))
+        shapes = functions.growing_kernels(self.image_shape)
+        dense = _dense(self, features, "dense")
+        norm = BatchNorm(features, self.axis_name, self.param_dtype, name="norm")
+        return functions.decode_chosen(
+            capsules,
+            labels,
+            lambda x: norm(dense(x), train, mask),
+            lambda name: KernelAndBias(shapes[name], self.param_dtype, name=name)(),
+            self.image_shape,
+            method_of(self, self.is_initializing()),
+            self.precision,
+        )
+
+    layer_spec = nn.nowrap(specs.decoder_spec)
+
+
+def _dense(decoder: _CapsuleLayer, features: int, name: str) -> nn.Module:
+    return nn.Dense(features, kernel_init=initializers.lecun(), name=name, **numerics(decoder))

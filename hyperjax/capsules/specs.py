@@ -1,4 +1,4 @@
-"""How the capsule layers of both frameworks describe themselves."""
+"""The ``layer_spec`` methods of the capsule layers, which linen and NNX share."""
 
 import math
 from typing import Any
@@ -7,12 +7,13 @@ from hyperjax.functional import capsules as functions
 from hyperjax.layers.spec import LayerSpec, Linear, Shape
 
 
-def dynamic_routing_spec(iterations: int, inputs: Shape, outputs: Shape) -> LayerSpec:
+def dynamic_routing_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSpec:
     # Every iteration sums the votes, and all but the last measure their agreement.
-    return _routing(f"routing, {iterations} iterations", 2 * iterations - 1, inputs, outputs)
+    passes = 2 * layer.iterations - 1
+    return _routing(f"routing, {layer.iterations} iterations", passes, inputs, outputs)
 
 
-def attention_routing_spec(inputs: Shape, outputs: Shape) -> LayerSpec:
+def attention_routing_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSpec:
     return _routing("attention routing", 2, inputs, outputs)  # Their agreement, and their sum.
 
 
@@ -50,7 +51,7 @@ def depthwise_primary_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSp
     return LayerSpec(type(layer).__name__, outputs, parts={"depthwise": part})
 
 
-def decoder_spec(layer: Any, outputs: Shape) -> LayerSpec:
+def decoder_spec(layer: Any, inputs: Shape, outputs: Shape) -> LayerSpec:
     """That of a ``ClassIndependentDecoder``."""
     parts, shape = {}, (*outputs[:1], *functions.seed_shape(layer.image_shape))
     for name, (*window, _, features) in functions.growing_kernels(layer.image_shape).items():

@@ -156,21 +156,14 @@ class CapsuleNet(Classifier):
         train: bool,
         mask: jax.Array | None,
     ) -> jax.Array:
+        fields = numerics(self) | {"name": "decoder"}
         if self.decoder == "dense":
-            return caps.DenseDecoder(image_shape, name="decoder", **numerics(self))(
-                capsules, labels
-            )
+            return caps.DenseDecoder(image_shape, **fields)(capsules, labels)
         if self.decoder == "thumbnail":
-            shape = (*_THUMBNAIL, image_shape[-1])
-            small = caps.DenseDecoder(shape, name="decoder", **numerics(self))(capsules, labels)
+            small = caps.DenseDecoder((*_THUMBNAIL, image_shape[-1]), **fields)(capsules, labels)
             return jax.image.resize(small, (small.shape[0], *image_shape), "bilinear")
-        return caps.ClassIndependentDecoder(
-            image_shape,
-            axis_name=self.axis_name,
-            method=self.method,
-            name="decoder",
-            **numerics(self),
-        )(capsules, labels, train, mask)
+        fields |= {"axis_name": self.axis_name, "method": self.method}
+        return caps.ClassIndependentDecoder(image_shape, **fields)(capsules, labels, train, mask)
 
     def scores(self, images: jax.Array) -> jax.Array:
         return self(images).lengths  # Under jit, the unused decoder is dropped.
@@ -188,7 +181,7 @@ class CapsuleNet(Classifier):
         return {"reconstructions": self(batch.images).reconstruction}
 
 
-def idle_fields(fields: Mapping[str, Any]) -> set[str]:
+def unused_fields(fields: Mapping[str, Any]) -> set[str]:
     """The fields that have no effect on a `CapsuleNet` with these."""
     return {
         field

@@ -12,7 +12,7 @@ from hyperjax.algebra import QUATERNION, REAL, Algebra
 from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.errors import suggestion
 from hyperjax.layers import linear
-from hyperjax.models.capsule_net import CapsuleNet, idle_fields
+from hyperjax.models.capsule_net import CapsuleNet, unused_fields
 from hyperjax.models.classifier import Classifier
 from hyperjax.models.conv_net import ConvNet
 from hyperjax.models.resnet import ModuleFactory, ResNet
@@ -117,7 +117,7 @@ def create(name: str, num_classes: int = 10, **overrides: Any) -> Classifier:
         _check_overrides(name, overrides, set(_fields(ConvNet)))
         return ConvNet(num_classes, **overrides)
     fields = _CAPSULE_NETS[name] | overrides
-    _check_overrides(name, overrides, set(_fields(CapsuleNet)) - idle_fields(fields))
+    _check_overrides(name, overrides, set(_fields(CapsuleNet)) - unused_fields(fields))
     return CapsuleNet(num_classes, **fields)
 
 
@@ -144,15 +144,15 @@ def _check_overrides(name: str, overrides: dict[str, Any], known: set[str]) -> N
                 f"precision must be 'default', 'high' or 'highest'; got {precision!r}."
             ) from None
     for key in ("dtype", "param_dtype"):
-        if (dtype := overrides.get(key)) is not None:
-            try:
-                floating = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
-            except TypeError:
-                floating = False
-            if not floating:
-                raise ValueError(
-                    f"{key} must be a type such as float32 or bfloat16; got {dtype!r}."
-                )
+        if (dtype := overrides.get(key)) is not None and not _is_floating(dtype):
+            raise ValueError(f"{key} must be a type such as float32 or bfloat16; got {dtype!r}.")
+
+
+def _is_floating(dtype: Any) -> bool:
+    try:
+        return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        return False
 
 
 def _resnet(family: str, depth: int, widening: int, num_classes: int, **overrides: Any) -> ResNet:

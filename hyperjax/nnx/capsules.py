@@ -18,7 +18,7 @@ from hyperjax.capsules import specs
 from hyperjax.checks import require_features, require_integer
 from hyperjax.functional import capsules as functions
 from hyperjax.functional.norms import zero_masked
-from hyperjax.layers.spec import LECUN, LayerSpec, Shape, method_of, numerics
+from hyperjax.layers.spec import LECUN, method_of, numerics
 from hyperjax.nnx.linear import RealConv, with_fields
 from hyperjax.nnx.norms import BatchNorm
 from hyperjax.ops.capsules import require_routing
@@ -153,8 +153,7 @@ class DensePrimaryCapsules(nnx.Module):
         x = functions.dense_primary(images, self.conv(), self.capsules(), *options)
         return functions.as_capsules(x, self.dim)
 
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.dense_primary_spec(self, inputs, outputs)
+    layer_spec = specs.dense_primary_spec
 
 
 @with_fields
@@ -227,8 +226,7 @@ class DepthwisePrimaryCapsules(_CapsuleLayer):
             x = norm(getattr(self, f"conv{index}")(x, relu=True), mask=mask)
         return functions.depthwise_capsules(x, self.depthwise(), self.dim, self.grid is not None)
 
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.depthwise_primary_spec(self, inputs, outputs)
+    layer_spec = specs.depthwise_primary_spec
 
 
 @with_fields
@@ -289,8 +287,7 @@ class RoutedCapsules(_CapsuleLayer):
         options = self.iterations, self.softmax_over, self.dtype, self.precision
         return owner, x, self.transform[...], *options
 
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.dynamic_routing_spec(self.iterations, inputs, outputs)
+    layer_spec = specs.dynamic_routing_spec
 
 
 @with_fields
@@ -333,16 +330,12 @@ class AttentionCapsules(_CapsuleLayer):
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The capsules, and the couplings ``(batch, inputs, capsules)``."""
-        if x.shape[-2:] != (sizes := (self.in_capsules, self.in_dim)):
-            raise ValueError(
-                f"{type(self).__name__} takes capsules whose shape ends in {sizes}; got {x.shape}."
-            )
+        _require_ending(self, x, (self.in_capsules, self.in_dim))
         return functions.attention_capsules(
             x, self.transform[...], self.prior[...], dtype=self.dtype, precision=self.precision
         )
 
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.attention_routing_spec(inputs, outputs)
+    layer_spec = specs.attention_routing_spec
 
 
 @with_fields
@@ -434,8 +427,7 @@ class ClassIndependentDecoder(_CapsuleLayer):
             self.precision,
         )
 
-    def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
-        return specs.decoder_spec(self, outputs)
+    layer_spec = specs.decoder_spec
 
 
 def _dense(decoder: _CapsuleLayer, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
@@ -444,10 +436,10 @@ def _dense(decoder: _CapsuleLayer, inputs: int, outputs: int, rngs: nnx.Rngs) ->
     )
 
 
-def _require_ending(decoder: _CapsuleLayer, capsules: jax.Array, sizes: tuple[int, ...]) -> None:
+def _require_ending(layer: _CapsuleLayer, capsules: jax.Array, sizes: tuple[int, ...]) -> None:
     if capsules.shape[-len(sizes) :] != sizes:
         raise ValueError(
-            f"{type(decoder).__name__} takes capsules whose shape ends in {sizes}; "
+            f"{type(layer).__name__} takes capsules whose shape ends in {sizes}; "
             f"got {capsules.shape}."
         )
 
