@@ -1,7 +1,8 @@
 """The seam between a model and all that trains or uses it.
 
 A `Classifier` says what its loss, scores and pictures are. Any other module returns logits. The
-functions here treat both alike, and are given to ``model.apply`` as its ``method``.
+functions here treat both alike: `scores_of` and `losses_of` as the ``method`` of a bound model, and
+the ``apply_`` ones given its variables.
 """
 
 import dataclasses
@@ -107,10 +108,6 @@ def losses_of(model: nn.Module, batch: Batch, train: bool) -> tuple[jax.Array, j
     return cross_entropy(model, _logits(model, batch.images, train), batch)
 
 
-def pictures_of(model: nn.Module, batch: Batch) -> dict[str, jax.Array]:
-    return model.pictures(batch) if isinstance(model, Classifier) else {}
-
-
 def cross_entropy(model: nn.Module, logits: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """Each example's loss, and the probabilities."""
     logits, name = logits.astype(jnp.float32), type(model).__name__
@@ -129,6 +126,27 @@ def streams(key: jax.Array | None = None) -> dict[str, jax.Array]:
     """
     key = jax.random.key(0) if key is None else key
     return {"params": key, "dropout": jax.random.fold_in(key, 1)}
+
+
+def apply_scores(model: nn.Module, variables: Any, images: jax.Array) -> Any:
+    """`scores_of`, with the random streams of evaluation."""
+    return model.apply(variables, images, method=scores_of, rngs=streams())
+
+
+def apply_losses(
+    model: nn.Module, variables: Any, batch: Batch, train: bool, key: jax.Array | None = None
+) -> Any:
+    """``((losses, scores), state)``. In training, ``state`` is every collection but "params"."""
+    mutable = [name for name in variables if train and name != "params"]
+    return model.apply(
+        variables, batch, train, method=losses_of, rngs=streams(key), mutable=mutable
+    )
+
+
+def apply_pictures(model: nn.Module, variables: Any, batch: Batch) -> Any:
+    if not isinstance(model, Classifier):
+        return {}
+    return model.apply(variables, batch, method="pictures", rngs=streams())
 
 
 def blank_batch(shape: tuple[int, ...], count: int = 1) -> Batch:

@@ -20,7 +20,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from hyperjax.errors import UserError
 from hyperjax.files import write_json
 from hyperjax.training import devices
-from hyperjax.training.steps import State, variables_to_use
+from hyperjax.training.steps import State, evaluation_variables
 from hyperjax.weights.patterns import named_leaves
 
 log = logging.getLogger("hyperjax")
@@ -69,7 +69,7 @@ class Checkpoint(NamedTuple):
     def variables(self) -> dict[str, Any]:
         """Those to score and export."""
         optimiser, average = (self.arrays.get(name, {}) for name in ("optimiser", "average"))
-        return variables_to_use(self.arrays["variables"], optimiser, average)
+        return evaluation_variables(self.arrays["variables"], optimiser, average)
 
     def is_finite(self) -> bool:
         """A user's own collection, or an optimiser's scalar, may be infinite on purpose."""

@@ -162,8 +162,7 @@ def sheets(
     @jax.jit
     def draw(variables: Any, raw: RawBatch) -> Any:
         batch = scored_batch(preprocessing, classes, raw)
-        rngs = classifier.streams()
-        return model.apply(variables, batch, method=classifier.pictures_of, rngs=rngs)
+        return classifier.apply_pictures(model, variables, batch)
 
     rows = np.linspace(0, len(split) - 1, _ROWS * _PAIRS_IN_A_ROW).astype(np.int32)
     (images,) = split.batches(rows[None])

@@ -219,7 +219,7 @@ class Loop:
             state, dataset = self.state, self.dataset
             scored = evaluate(
                 self.learner.model,
-                steps.variables_to_use(state.variables, state.optimiser, state.average),
+                steps.evaluation_variables(state.variables, state.optimiser, state.average),
                 dataset.preprocessing,
                 dataset.class_names,
                 self.validation,

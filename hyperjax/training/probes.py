@@ -71,17 +71,17 @@ class ModelProbe:
         self._classes, rows = len(run.class_names), np.arange(len(_CONTRASTS), dtype=np.int32)
         examples: Any = noise_examples(run.preprocessing), rows % self._classes, rows
         self._examples = RawBatch(*examples)
-        self._in_use, self._in_training = jax.jit(self._scores), jax.jit(self._everything)
+        self._in_inference, self._in_training = jax.jit(self._scores), jax.jit(self._everything)
 
     def measure(self, variables: Any) -> Probe:
-        with _exactly():
+        with _reproducibly():
             found = self._in_training(variables, self._examples)
         return {"software": _software()} | {name: _listed(x) for name, x in found.items()}
 
     def change(self, then: Probe, variables: Any, trains: bool) -> str:
         """What differs from ``then``, or empty. Unless it ``trains``, only the scores count."""
-        function = self._in_training if trains else self._in_use
-        with _exactly():
+        function = self._in_training if trains else self._in_inference
+        with _reproducibly():
             lowered = function.lower(variables, self._examples)
             now = lowered.compile()(variables, self._examples)
         is_same_software = then["software"] == _software()
@@ -94,24 +94,21 @@ class ModelProbe:
 
     def _scores(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
         inputs = scored_batch(self._preprocessing, self._classes, raw).images
-        rngs = classifier.streams()
-        scores: Any = self._model.apply(variables, inputs, method=classifier.scores_of, rngs=rngs)
+        scores = classifier.apply_scores(self._model, variables, inputs)
         return {"scores": jnp.log(jnp.maximum(scores.astype(jnp.float32), _LEAST_SCORE))}
 
     def _everything(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
         batch = scored_batch(self._preprocessing, self._classes, raw)
-        apply: Any = functools.partial(
-            self._model.apply, method=classifier.losses_of, rngs=classifier.streams()
-        )
-        state = [name for name in variables if name != "params"]
+        apply = functools.partial(classifier.apply_losses, self._model)
 
         def loss_of(params: Any) -> tuple[jax.Array, Any]:
-            (losses, _), after = apply(variables | {"params": params}, batch, True, mutable=state)
+            (losses, _), after = apply(variables | {"params": params}, batch, True)
             return losses.sum(), (losses, after)
 
         gradients, (losses, after) = jax.grad(loss_of, has_aux=True)(variables["params"])
+        (evaluation_losses, _), _ = apply(variables, batch, False)
         return self._scores(variables, raw) | {
-            "losses": apply(variables, batch, False)[0],
+            "losses": evaluation_losses,
             "training losses": losses,
             "gradients": _norms(gradients),
             "running statistics": _norms(after.get("batch_stats")),
@@ -163,13 +160,13 @@ def optimiser_probe(run: Run, total_steps: int) -> Probe:
         return jax.lax.scan(step, (params, state), length=_OPTIMISER_STEPS)[1]
 
     starts = np.linspace(0, min(total_steps, 2**30), _OPTIMISER_STARTS, False, dtype=np.int32)
-    with _exactly():
+    with _reproducibly():
         distances = jax.jit(lambda starts: jax.lax.map(descend, starts))(starts)
     return {"steps": total_steps, "updates": _listed(distances)}
 
 
 @contextlib.contextmanager
-def _exactly() -> Iterator[None]:
+def _reproducibly() -> Iterator[None]:
     """No layer is timed for this, and a GPU does not round to TF32."""
     with following({}), jax.default_matmul_precision("highest"):
         yield

@@ -68,11 +68,11 @@ class Teacher:
     preprocessing: data.Preprocessing = dataclasses.field(metadata={"static": True})
 
     def scores(self, values: jax.Array) -> Any:
-        inputs, rngs = self.preprocessing.normalise(values), classifier.streams()
-        return self.model.apply(self.variables, inputs, method=classifier.scores_of, rngs=rngs)
+        inputs = self.preprocessing.normalise(values)
+        return classifier.apply_scores(self.model, self.variables, inputs)
 
 
-def variables_to_use(
+def evaluation_variables(
     variables: dict[str, Any], optimiser: Any, average: dict[str, Any]
 ) -> dict[str, Any]:
     """What is scored and exported: any moving average, or else the optimiser's iterate."""
@@ -149,9 +149,8 @@ class Learner:
             return totals.loss / count, (others, totals)
 
         def backward(others: Any, micro: RawBatch) -> tuple[Any, tuple[Any, Totals]]:
-            gradients, (others, totals) = jax.grad(loss_share, has_aux=True)(
-                trainable, others, micro
-            )
+            gradient_of = jax.grad(loss_share, has_aux=True)
+            gradients, (others, totals) = gradient_of(trainable, others, micro)
             return others, (gradients, totals)
 
         def accumulate(carry: Any, micro: RawBatch) -> tuple[Any, None]:
@@ -181,7 +180,7 @@ class Learner:
             _, (at_iterate, _) = loss_share(freezing.overlaid(trained, iterate), before, first)
             variables["batch_stats"] = at_iterate["batch_stats"]
         epoch_totals = optax.tree.add(state.totals, totals)
-        average = self._averaged(state, variables_to_use(variables, optimiser_state, {}))
+        average = self._updated_ema(state, evaluation_variables(variables, optimiser_state, {}))
         return State(state.step + 1, variables, optimiser_state, epoch_totals, average), loss
 
     def _forward(
@@ -201,15 +200,10 @@ class Learner:
         )
         batch = _batch(self.preprocessing, raw, values, targets)
         frozen = freezing.frozen_statistics(variables, self.freeze)
+        key = jax.random.fold_in(keys["model"], raw.rows[0])
         with freezing.using_statistics(frozen):
-            (losses, scores), others = self.model.apply(
-                variables,
-                batch,
-                True,
-                method=classifier.losses_of,
-                rngs=classifier.streams(jax.random.fold_in(keys["model"], raw.rows[0])),
-                mutable=[name for name in variables if name != "params"],
-            )
+            outputs, others = classifier.apply_losses(self.model, variables, batch, True, key)
+        losses, scores = outputs
         others = freezing.overlaid(others, {"batch_stats": unflatten_dict(frozen)})
         losses = losses.astype(jnp.float32)
         if teacher:
@@ -218,7 +212,7 @@ class Learner:
         correct = mask & self.task.hits(scores, raw.labels)
         return others, Totals(loss, correct.sum(dtype="int32"), mask.sum(dtype="int32"))
 
-    def _averaged(self, state: State, variables: dict[str, Any]) -> dict[str, Any]:
+    def _updated_ema(self, state: State, variables: dict[str, Any]) -> dict[str, Any]:
         """The mean over the steps, each weighing ``ema`` times the next. The start has none."""
         if not self.ema:
             return {}
@@ -247,9 +241,8 @@ def eval_step(
 ) -> Any:
     """Each example's loss and scores. The arrays of ``raw`` are ``(1, examples, ...)``."""
     batch = scored_batch(preprocessing, classes, RawBatch(*(x[0] for x in raw)))
-    rngs = classifier.streams()
-    results = model.apply(variables, batch, False, method=classifier.losses_of, rngs=rngs)
-    return optax.tree.cast(results, jnp.float32)
+    outputs, _ = classifier.apply_losses(model, variables, batch, False)
+    return optax.tree.cast(outputs, jnp.float32)
 
 
 def scored_batch(preprocessing: data.Preprocessing, classes: int, raw: RawBatch) -> Batch:

@@ -10,12 +10,11 @@ import optax
 
 from hyperjax.data import first_line, host_memory
 from hyperjax.errors import UserError, located
+from hyperjax.layers.spec import Shape
 from hyperjax.models import classifier, custom
 from hyperjax.training import optimisation
 from hyperjax.training.config import Config
 from hyperjax.weights import freezing, patterns
-
-Shape = tuple[int, ...]
 
 
 def require_trainable(
@@ -35,13 +34,10 @@ def require_trainable(
         )
     patterns.require_matches("freeze", config.freeze, variables["params"])
     patterns.require_matches("optimiser.no_decay", config.optimiser.no_decay, variables["params"])
-    trainable, weights = (
-        freezing.trainable(variables["params"], config.freeze),
-        config.class_weights,
-    )
+    trainable = freezing.trainable(variables["params"], config.freeze)
     if not trainable:
         raise UserError("--config.freeze matches every parameter, which leaves none to train.")
-    if isinstance(weights, tuple) and len(weights) != num_classes:
+    if isinstance(weights := config.class_weights, tuple) and len(weights) != num_classes:
         raise UserError(
             f"--config.class_weights has {len(weights)} numbers for {num_classes} classes."
         )
@@ -86,11 +82,9 @@ def _require_contract(
 
     def use(targets: jax.Array, variables: Any) -> Any:
         batch = classifier.blank_batch(shape, count)._replace(targets=targets)
-        apply = functools.partial(model.apply, variables, rngs=classifier.streams())
-        state = [collection for collection in variables if collection != "params"]
-        (losses, scores), _ = apply(batch, True, method=classifier.losses_of, mutable=state)
-        alone = apply(batch.images, method=classifier.scores_of)
-        return losses, scores, alone, apply(batch, method=classifier.pictures_of)
+        (losses, scores), _ = classifier.apply_losses(model, variables, batch, True)
+        alone = classifier.apply_scores(model, variables, batch.images)
+        return losses, scores, alone, classifier.apply_pictures(model, variables, batch)
 
     targets = jax.ShapeDtypeStruct((count, num_classes), jnp.float32)
     try:

@@ -53,9 +53,9 @@ def scores_function(model: nn.Module, variables: Mapping[str, Any]) -> Function:
 
     def scores(inputs: jax.Array) -> Any:
         # What is done to a NumPy array happens at once, and its result would be stored instead.
-        arrays, rngs = jax.tree.map(jnp.asarray, variables), classifier.streams()
+        arrays = jax.tree.map(jnp.asarray, variables)
         with block_only(True):
-            return model.apply(arrays, inputs, method=classifier.scores_of, rngs=rngs)
+            return classifier.apply_scores(model, arrays, inputs)
 
     if type(model).__module__.startswith("hyperjax."):
         return scores

@@ -157,7 +157,7 @@ def test_it_brings_its_loss_pictures_and_state_and_a_frozen_norm_uses_its_statis
     assert_close(statistics, variables["batch_stats"], 0)
     assert after["state"].keys() == {"notes"}
     assert after["state"]["notes"]["0"] == variables["state"]["notes"]["0"] + 1
-    assert model.apply(variables, batch, method=classifier.pictures_of).keys() == {"negatives"}
+    assert classifier.apply_pictures(model, variables, batch).keys() == {"negatives"}
 
 
 @pytest.mark.parametrize(
