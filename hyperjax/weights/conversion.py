@@ -74,12 +74,13 @@ def to_real(
         return _expand_layer(layer.as_linear(), params)
     if _is_adapted(layer):
         layer, params = _merged(layer, params), None
-    shapes, layers = hypercomplex_layers(_walk(layer, inputs, options))
+    shapes, layers = _traced(layer, inputs, options)
     source = layer if params is None and is_nnx(type(layer)) else params
     variables = _flat(layer, source)
     if any(path[-2:-1] == ("adapter",) for path in variables.keys() - shapes.keys()):
         raise ValueError("to_real: these variables hold adapters, so add them to the model too.")
-    return unflatten_dict(_expand_model(shapes, layers, variables) | _bare(layer, source, layers))
+    real = _expand_model(shapes, layers, variables)
+    return unflatten_dict(real | _plain_arrays(layer, source, layers))
 
 
 def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
@@ -107,29 +108,24 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
         if _is_adapted(layer):
             raise layer.as_linear().error(_UNMERGED)
         return _fit_layer(layer.as_linear(), unflatten_dict(_flat(layer, params)))
-    (shapes, layers), real = (
-        hypercomplex_layers(_walk(layer, inputs, options)),
-        _flat(layer, params),
-    )
+    shapes, layers = _traced(layer, inputs, options)
+    real = _flat(layer, params)
     _require_real_counterpart(shapes, layers, real)
-    variables, fits = fit_model(shapes, layers, real)
-    variables |= _bare(layer, params, layers)
-    return ModelFit(
-        unflatten_dict({path: jnp.asarray(array) for path, array in variables.items()}),
-        relative_error(*(fit for stack in fits.values() for fit in stack)),
-        {name_of(path): relative_error(*stack) for path, stack in fits.items()},
-    )
+    variables, error, errors = fit_model(shapes, layers, real)
+    variables |= _plain_arrays(layer, params, layers)
+    arrays = {path: jnp.asarray(array) for path, array in variables.items()}
+    return ModelFit(unflatten_dict(arrays), error, errors)
 
 
-def _walk(model: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> walk.Walk:
+def _traced(model: Any, inputs: Any, options: Mapping[str, Any]) -> tuple[Flat, "Layers"]:
     if is_nnx(type(model)):
-        return walk.of_nnx(model)
+        return hypercomplex_layers(walk.of_nnx(model))
     if not (isinstance(model, nn.Module) and (inputs or options)):
         raise ValueError(
             "Conversion needs a hypercomplex layer, or a model and an example of its input; "
             f"got {type(model).__name__}."
         )
-    return walk.of_linen(lambda key: model.init(key, *inputs, **options))
+    return hypercomplex_layers(walk.of_linen(lambda key: model.init(key, *inputs, **options)))
 
 
 def _flat(model: Any, variables: Any) -> Flat:
@@ -142,7 +138,7 @@ def _flat(model: Any, variables: Any) -> Flat:
     return flatten_dict(nn.unbox(variables))
 
 
-def _bare(model: Any, source: Any, layers: Mapping[Path, Any]) -> Flat:
+def _plain_arrays(model: Any, source: Any, layers: Mapping[Path, Any]) -> Flat:
     """What an NNX module or state holds outside variables, as a WeightNorm does its scales.
 
     A layer that is converted keeps its own, such as a mask.
@@ -208,14 +204,13 @@ def _as_params(layer: Linear, params: Any, key: str) -> dict[str, Any]:
 
 
 def _require_real_shape(layer: Linear, found: tuple[int, ...]) -> None:
-    channels = [layer.in_features or "in", layer.features]
+    channels: list[int | str] = [layer.in_features or "in", layer.features]
     if layer.transpose_kernel:
         channels.reverse()
     expected = [*layer.window, *channels]
-    sizes = zip(expected, found, strict=False)
-    if len(found) != len(expected) or any(wanted not in ("in", size) for wanted, size in sizes):
-        shape = ", ".join(map(str, expected))
-        raise layer.error(f"the real kernel must have shape ({shape}); got {found}.")
+    if not mismatches.fits(found, expected):
+        shape = mismatches.written(expected)
+        raise layer.error(f"the real kernel must have shape {shape}; got {found}.")
     step = layer.n * layer.groups
     for count in found[-2:]:
         require_multiple(layer.owner, "features of the kernel", count, step)
@@ -285,7 +280,7 @@ def hypercomplex_layers(model: walk.Walk) -> tuple[Flat, Layers]:
     return model.variables, layers
 
 
-def name_of(path: Path) -> str:
+def _name_of(path: Path) -> str:
     return walk.name_of(path[1:] if path[:1] == ("params",) else path)
 
 
@@ -327,31 +322,33 @@ def _require_real_counterpart(shapes: Flat, layers: Layers, real: Flat) -> None:
     own = _hypercomplex_paths(shapes, layers)
     wanted = _by_name({path: x for path, x in shapes.items() if path not in own})
     for path, layer in layers.items():
-        wanted[name_of((*path, "kernel"))] = layer.real_shape
+        wanted[_name_of((*path, "kernel"))] = layer.real_shape
         if (*path, "bias") in real:
-            wanted[name_of((*path, "bias"))] = (*layer.stack, layer.linear.features)
+            wanted[_name_of((*path, "bias"))] = (*layer.stack, layer.linear.features)
     mismatches.require_none("from_real", _by_name(real), wanted, _NAMES_ALIKE)
 
 
-def fit_model(shapes: Flat, layers: Layers, real: Flat) -> tuple[Flat, dict[Path, list[Fitted]]]:
-    """``real``, with ``layers`` fitted, and the fits in each one's stack."""
+def fit_model(shapes: Flat, layers: Layers, real: Flat) -> tuple[Flat, float, dict[str, float]]:
+    """``real`` with ``layers`` fitted, and the ``error`` and ``errors`` of a `ModelFit`."""
     _require_convertible(layers)
     shared = _shared_rules(shapes, layers, real)
-    variables, fits = dict(real), {}
+    variables = real | {path: rule.astype(shapes[path].dtype) for path, rule in shared.items()}
+    fits: dict[Path, list[Fitted]] = {}
     for path, layer in layers.items():
         known = np.outer(layer.rows, layer.columns)
-        fits[path] = [
-            kronecker.fit(layer.linear, params, known, _rule_at(shared, layer, index))
-            for index, params in _unstacked(layer, _params_at(real, path))
-        ]
+        rules = shared[layer.shared_rule] if layer.shared_rule else None
+        fits[path] = []
+        for index, params in _unstacked(layer, _params_at(real, path)):
+            rule = None if rules is None else rules[_rule_index(rules, index)]
+            fits[path].append(kronecker.fit(layer.linear, params, known, rule))
         for name in _params_at(real, path):
             del variables[*path, name]
         for name, first in fits[path][0].params.items():
             stacked = np.stack([each.params[name] for each in fits[path]])
             variables[*path, name] = stacked.reshape(*layer.stack, *first.shape)
-    for path, rule in shared.items():
-        variables[path] = rule.astype(shapes[path].dtype)
-    return variables, fits
+    error = relative_error(*(fit for stack in fits.values() for fit in stack))
+    errors = {_name_of(path): relative_error(*stack) for path, stack in fits.items()}
+    return variables, error, errors
 
 
 def _unstacked(
@@ -377,21 +374,13 @@ def _shared_rules(shapes: Flat, layers: Layers, real: Flat) -> dict[Path, np.nda
         for index, params in _unstacked(layer, _params_at(real, path)):
             kernel = kronecker.real_kernel_of(layer.linear, params)
             own = kronecker.as_blocks(layer.linear, kernel).reshape(*rule.shape[-2:], 1, -1)
-            blocks.setdefault((layer.shared_rule, _own_index(rule, index)), []).append(own)
+            blocks.setdefault((layer.shared_rule, _rule_index(rule, index)), []).append(own)
     for (path, index), parts in blocks.items():
         rules[path][index] = kronecker.with_any_rule(np.concatenate(parts, -1)).rule
     return rules
 
 
-def _rule_at(
-    rules: Mapping[Path, np.ndarray], layer: ModelLayer, index: Shape
-) -> np.ndarray | None:
-    if layer.shared_rule is None:
-        return None
-    return rules[layer.shared_rule][_own_index(rules[layer.shared_rule], index)]
-
-
-def _own_index(rule: np.ndarray, index: Shape) -> Shape:
+def _rule_index(rule: np.ndarray, index: Shape) -> Shape:
     """A shared rule may be stacked with its layers, or stand outside their stack."""
     return index[len(index) - (rule.ndim - 3) :]
 
@@ -399,9 +388,9 @@ def _own_index(rule: np.ndarray, index: Shape) -> Shape:
 def _require_convertible(layers: Layers) -> None:
     for path, layer in layers.items():
         if layer.obstacle:
-            name = name_of(path) or "The layer"
             raise UserError(
-                f"{name} has no real counterpart to convert to or from: {layer.obstacle}."
+                f"{_name_of(path) or 'The layer'} has no real counterpart to convert to or from: "
+                f"{layer.obstacle}."
             )
 
 
@@ -413,7 +402,7 @@ def _hypercomplex_paths(shapes: Flat, layers: Layers) -> set[Path]:
 
 
 def _by_name(variables: Flat) -> dict[str, tuple[int, ...]]:
-    return {name_of(path): jnp.shape(array) for path, array in variables.items()}
+    return {_name_of(path): jnp.shape(array) for path, array in variables.items()}
 
 
 def _params_at(variables: Mapping[Path, Any], path: Path) -> dict[str, Any]:

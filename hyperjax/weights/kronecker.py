@@ -39,7 +39,8 @@ def expand(layer: Linear, params: Mapping[str, Any]) -> dict[str, jax.Array]:
     inputs, outputs = layer.n * layer.groups * shape[-2], layer.n * shape[-1]
     if layer.transpose_kernel:
         inputs, outputs = outputs, inputs
-    features, family = layer.features if layer.pads else outputs, layer.family._replace(shared=None)
+    features = layer.features if layer.pads else outputs
+    family = layer.family._replace(shared=None)
     alone = dataclasses.replace(layer, in_features=inputs, features=features, family=family)
     rule, kernel, bias = alone.weights(read)
     real = expanded(rule, _ungrouped(whole_after(kernel, 0), layer.groups))
@@ -83,7 +84,7 @@ def fit(
     real = real_kernel_of(layer, params)
     blocks = as_blocks(layer, real)
     counts = as_blocks(layer, np.broadcast_to(True if known is None else known, real.shape))
-    rule = first_rule(layer) if shared_rule is None else shared_rule
+    rule = initial_rule(layer) if shared_rule is None else shared_rule
     learned = layer.family.learns if shared_rule is None else None
     terms = where_known(functools.partial(_terms, layer, rule, learned), blocks, counts)
 
@@ -102,7 +103,7 @@ def fit(
     return Fitted(result, float(missed), float(whole))
 
 
-def first_rule(layer: Linear) -> np.ndarray:
+def initial_rule(layer: Linear) -> np.ndarray:
     """The rule that the layer has, or starts from. Zeros stand for a random start."""
     start = layer.family.start
     return np.asarray(start.tensor, np.float64) if start else np.zeros((layer.n,) * 3)

@@ -15,9 +15,9 @@ def require_none(
         "Missing keys": [name for name in wanted if name not in found],
         "Unexpected keys": [name for name in found if name not in wanted],
         "Shape mismatch": [
-            f"{name} is {_written(found[name])} and should be {_written(shape)}"
+            f"{name} is {written(found[name])} and should be {written(shape)}"
             for name, shape in wanted.items()
-            if name in found and not _fits(found[name], shape)
+            if name in found and not fits(found[name], shape)
         ],
     }
     sentences = [f"{fault}: {_listed(names)}." for fault, names in faults.items() if names]
@@ -25,12 +25,12 @@ def require_none(
         raise UserError(f"{owner}: the weights do not fit. {' '.join(sentences)}\n{advice}".strip())
 
 
-def _fits(found: Shape, wanted: Shape) -> bool:
+def fits(found: Shape, wanted: Shape) -> bool:
     pairs = zip(found, wanted, strict=False)
     return len(found) == len(wanted) and all(a == b or isinstance(b, str) for a, b in pairs)
 
 
-def _written(shape: Shape) -> str:
+def written(shape: Shape) -> str:
     return f"({', '.join(map(str, shape))})"
 
 

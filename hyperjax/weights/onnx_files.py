@@ -2,7 +2,7 @@
 
 jax2onnx replaces parts of JAX and Flax while it traces, and its replacements take fewer arguments.
 It also stops at an operation that it lacks, even one whose result is never used. So it is shown
-the model only as one straight run of JAX's primitives in float32.
+the model only as one flat sequence of JAX's primitives in float32.
 """
 
 import contextlib
@@ -38,9 +38,9 @@ def to_bytes(function: Function, trial: np.ndarray, metadata: Mapping[str, str])
         raise UserError('ONNX files need an extra: pip install "hyperjax[onnx]".') from None
 
     batch = any_batch(trial)
-    with _blaming_the_converter():
+    with _converter_errors():
         graph = jax2onnx.to_onnx(
-            straightened(function, batch),
+            inlined(function, batch),
             [batch],
             model_name="hyperjax",
             opset=_OPSET,
@@ -80,14 +80,15 @@ def _largest_error(content: bytes, function: Function, trial: np.ndarray) -> flo
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with jax.default_matmul_precision("highest"):
-        in_float32 = straightened(function, jax.ShapeDtypeStruct(trial.shape, trial.dtype))
+        in_float32 = inlined(function, jax.ShapeDtypeStruct(trial.shape, trial.dtype))
         expected = np.asarray(jax.jit(in_float32)(trial))
     found = [session.run(None, {INPUT: batch})[0] for batch in (trial, trial[:1])]
     return float(np.max([np.abs(scores - expected[: len(scores)]).max() for scores in found]))
 
 
 @contextlib.contextmanager
-def _blaming_the_converter() -> Iterator[None]:
+def _converter_errors() -> Iterator[None]:
+    """Silences the converter's logs, and turns its failures into a `UserError`."""
     # It logs a traceback for each of its plugins that this JAX cannot load, needed or not.
     levels = {logger: logger.level for logger in map(logging.getLogger, ("jax2onnx", "onnx_ir"))}
     for logger in levels:
@@ -108,14 +109,14 @@ def _blaming_the_converter() -> Iterator[None]:
         logging.root.removeHandler(silent)
 
 
-# The model as a straight run of primitives.
+# The model as a flat sequence of primitives.
 
 
-def straightened(function: Function, argument: jax.ShapeDtypeStruct) -> Function:
-    """``function`` with its calls opened, its loops unrolled, and all that is unused left out."""
+def inlined(function: Function, argument: jax.ShapeDtypeStruct) -> Function:
+    """``function`` with its calls inlined, its loops unrolled, and all that is unused left out."""
     with jax.disable_jit():  # Which unrolls loops.
         nested = jax.make_jaxpr(function)(argument)
-    # Only once the calls are open does it show which of their results are unused.
+    # Only once the calls are inlined does it show which of their results are unused.
     flat = jax.make_jaxpr(functools.partial(_replay, nested))(argument)
     return lambda x: _replay(flat, x)[0]
 

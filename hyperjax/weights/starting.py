@@ -15,7 +15,6 @@ from hyperjax.models import ResNet
 from hyperjax.models.classifier import walk_classifier
 from hyperjax.walk import Flat
 from hyperjax.weights import conversion, tensor_files, torch_import
-from hyperjax.weights.kronecker import relative_error
 from hyperjax.weights.patterns import ParamPath
 
 log = logging.getLogger("hyperjax")
@@ -60,13 +59,12 @@ def fit_real_layers(
     if not real:
         return stored
     try:
-        stored, fits = conversion.fit_model(shapes, real, stored)
+        stored, total, errors = conversion.fit_model(shapes, real, stored)
     except ValueError as error:
         raise UserError(f"--config.init_from: {error}") from None
-    total = relative_error(*(fit for stack in fits.values() for fit in stack))
-    log.info("Fitted %d layers to real ones. Their kernels are off by %.2f:", len(fits), total)
-    for path, stack in fits.items():
-        log.info("  %.2f  %s", relative_error(*stack), conversion.name_of(path))
+    log.info("Fitted %d layers to real ones. Their kernels are off by %.2f:", len(errors), total)
+    for name, layer_error in errors.items():
+        log.info("  %.2f  %s", layer_error, name)
     return stored
 
 

@@ -68,7 +68,7 @@ def from_torch(
         params = _layer_params(linear, state, flattened, swap_window)
         flat: Flat = {(name,): array.astype(linear.param_dtype) for name, array in params.items()}
     elif isinstance(layer, ResNet):
-        with _advising(_options(state)):
+        with _suggesting(_options(state)):
             flat = _resnet_variables(layer, state, with_head=True)
     else:
         flat = _norm_variables(layer, state)
@@ -179,7 +179,7 @@ def starting_variables(model: ResNet, state: State) -> Flat:
     if classes := options.pop("num_classes", None):
         model = model.clone(num_classes=classes, head_n=_head_n(state))
         model = model.clone(head_algebra=None, learn_head_rule=True)
-    with _advising(options):
+    with _suggesting(options):
         return _resnet_variables(model, state, with_head=bool(_under(state, _head_name(state))))
 
 
@@ -287,7 +287,7 @@ def _options(state: State) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _advising(options: Mapping[str, Any]) -> Iterator[None]:
+def _suggesting(options: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except UserError as error:

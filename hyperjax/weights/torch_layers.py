@@ -66,7 +66,8 @@ def wanted_shapes(layer: Linear, state: State) -> Shapes:
     """What ``state`` should hold for ``layer``, in its own convention if that is any."""
     _require_counterpart(layer, state)
     n, convention = layer.n, convention_of(state) or _usual_convention(layer)
-    if n > 1 if convention is REAL_WEIGHT else layer.is_real:
+    differs_in_kind = n > 1 if convention is REAL_WEIGHT else layer.is_real
+    if differs_in_kind:
         advice = "hj.from_real fits one to it" if n > 1 else "hj.to_real expands one"
         raise UserError(
             f"from_torch: these weights are {convention.name}, and {layer.owner} is not. "
@@ -84,8 +85,8 @@ def wanted_shapes(layer: Linear, state: State) -> Shapes:
         shapes[convention.rule] = (n, n, n)
     key = _bias_key(state)
     # SpeechBrain stores zeros for a convolution that has no bias.
-    is_idle = key in state and (_ignores_bias(layer, convention) or not state[key].any())
-    if is_idle or (layer.use_bias and not _ignores_bias(layer, convention)):
+    is_unused = key in state and (_ignores_bias(layer, convention) or not state[key].any())
+    if is_unused or (layer.use_bias and not _ignores_bias(layer, convention)):
         shapes[key] = (layer.features,)
     return shapes
 
@@ -126,7 +127,7 @@ def _in_own_rule(layer: Linear, convention: Convention, theirs: kronecker.Terms)
     learned = layer.family.learns
     if learned == "rule" and len(theirs.rule) == layer.n:
         return {"rule": theirs.rule, "kernel": theirs.kernel}
-    rule, params = kronecker.first_rule(layer), {}
+    rule, params = kronecker.initial_rule(layer), {}
     if rule.shape == theirs.rule.shape:
         if learned == "mixing":
             params["mixing"] = theirs.rule.sum(0)
