@@ -84,7 +84,7 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
     train_step = learner.jitted_step()
     count, parts = steps_per_call(config, shape, "gpu"), config.accumulate
     if count > 1:
-        train_step = steps.several_a_call(train_step, parts)
+        train_step = steps.scan_steps(train_step, parts)
     training = train_step.trace(state, batch(count * parts), seed)
     evaluation = steps.eval_step.trace(
         learner.model, preprocessing, classes, state.variables, batch(1)

@@ -106,7 +106,7 @@ def check_data(variants: Sequence[Variant], needs_validation: bool) -> None:
             begun = run.begun_run(trial.folder, trial.config)
             if begun and not trial.is_finished():
                 require_validation(run.resume(trial.folder, begun, None).dataset)
-            elif begun and run.is_told_by_data(trial.folder, begun):
+            elif begun and run.needs_data_check(trial.folder, begun):
                 run.resume(trial.folder, begun, None)
         if waiting := [t.config for t in variant.trials if not t.folder.has_progress()]:
             options = dataclasses.replace(waiting[0].data, **transfer.inherited_options(waiting[0]))

@@ -18,7 +18,7 @@ class Mistake(NamedTuple):
     guess_score: float
 
 
-class Mixup(NamedTuple):
+class Confusion(NamedTuple):
     """``times`` of the ``examples`` of ``truth`` were taken for ``guess``."""
 
     truth: str
@@ -36,27 +36,23 @@ def worst_mistakes(scored: Evaluation, most: int) -> list[Mistake]:
     if not len(worst):
         return []
     (images,) = split.batches(worst[None])
-    return [
-        Mistake(
-            split.name(row),
-            pixels,
-            *(names[truth], float(scored.scores[row, truth])),
-            *(names[guess], float(scored.scores[row, guess])),
-        )
-        for row, pixels, truth, guess in zip(
-            worst, images, split.labels[worst], guesses[worst], strict=True
-        )
-    ]
+
+    def mistake(row: int, pixels: np.ndarray) -> Mistake:
+        truth, guess, scores = split.labels[row], guesses[row], scored.scores[row].tolist()
+        classes = names[truth], scores[truth], names[guess], scores[guess]
+        return Mistake(split.name(row), pixels, *classes)
+
+    return list(map(mistake, worst, images))
 
 
-def commonest_mixups(scored: Evaluation, most: int) -> list[Mixup]:
+def commonest_confusions(scored: Evaluation, most: int) -> list[Confusion]:
     """The largest counts off the confusion matrix's diagonal."""
     names, labels, guesses = scored.class_names, scored.split.labels, scored.predictions
     wrong = np.stack([labels, guesses], 1)[labels != guesses]
     pairs, times = np.unique(wrong, axis=0, return_counts=True)
     commonest, examples = np.argsort(-times, kind="stable")[:most], np.bincount(labels)
     return [
-        Mixup(names[truth], names[guess], int(count), int(examples[truth]))
+        Confusion(names[truth], names[guess], int(count), int(examples[truth]))
         for (truth, guess), count in zip(pairs[commonest], times[commonest], strict=True)
     ]
 

@@ -124,11 +124,12 @@ _TABLE_5_LATENCIES = {
     "quat": (1.71, 3.15, 4.21),
     "qphm": (1.7, 3.15, 4.16),
 }
-# The latencies, their depths, their data sets, and the models' overrides.
-_LATENCIES = [
-    (_TABLE_2_LATENCIES, (18, 34, 50), ("cifar10", "cifar100"), {}),
-    (_TABLE_5_LATENCIES, (26, 35, 50), ("imagenet300k",), _IMAGENET_STEM),
-]
+# By an image's shape and the number of classes: the latencies, their depths, and the overrides.
+_LATENCIES: dict[tuple[tuple[int, ...], int], Any] = {
+    ((32, 32, 3), 10): (_TABLE_2_LATENCIES, (18, 34, 50), {}),
+    ((32, 32, 3), 100): (_TABLE_2_LATENCIES, (18, 34, 50), {}),
+    ((224, 224, 3), 1000): (_TABLE_5_LATENCIES, (26, 35, 50), _IMAGENET_STEM),
+}
 _FIRST_OF_AFFNIST = 10_000
 
 
@@ -137,12 +138,11 @@ def latency_for(config: Config, shape: tuple[int, ...], classes: int) -> float |
     if config.model.is_custom:
         return None
     network = _network(config.build_model(classes))
-    for families, depths, data_sets, overrides in _LATENCIES:
-        if (shape, classes) in [(_DATA_SETS[d].shape, _DATA_SETS[d].classes) for d in data_sets]:
-            for family, latencies in families.items():
-                for depth, latency in zip(depths, latencies, strict=True):
-                    if _network(models.create(f"{family}{depth}", classes, **overrides)) == network:
-                        return latency
+    latencies, depths, overrides = _LATENCIES.get((shape, classes), ({}, (), {}))
+    for family, row in latencies.items():
+        for depth, latency in zip(depths, row, strict=True):
+            if _network(models.create(f"{family}{depth}", classes, **overrides)) == network:
+                return latency
     return None
 
 

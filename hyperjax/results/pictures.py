@@ -1,4 +1,4 @@
-"""A report's pictures, each as a ``data:`` address that the page holds within itself."""
+"""A report's pictures, each as a ``data:`` URL that the page holds within itself."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from hyperjax.training.checkpoints import History
+from hyperjax.training.evaluation import as_image
 from hyperjax.training.trained import TrainedModel
 
 NUDGES = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
@@ -18,22 +19,22 @@ _LARGEST_SIDE = 128
 _MOST_MARKERS = 30
 
 
-def address(picture: Image.Image) -> str:
+def data_url(picture: Image.Image) -> str:
     file = io.BytesIO()
     picture.save(file, "PNG")
-    return _address("image/png", file)
+    return _data_url("image/png", file)
 
 
 def thumbnail(pixels: np.ndarray) -> str:
     """``pixels`` is uint8 ``(height, width, channels)``."""
-    picture = Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
+    picture = as_image(pixels)
     picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    return address(picture)
+    return data_url(picture)
 
 
 def heat_map(shares: np.ndarray) -> str:
     """A pixel for each share. The square root keeps rare mistakes visible."""
-    return address(Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)[..., :3]))
+    return data_url(Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)[..., :3]))
 
 
 def colour(run: int) -> str:
@@ -59,7 +60,7 @@ def curves(histories: Sequence[History], metric: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return _address("image/svg+xml", file)
+    return _data_url("image/svg+xml", file)
 
 
 def capsule_dimensions(trained: TrainedModel, pixels: np.ndarray) -> np.ndarray:
@@ -78,5 +79,5 @@ def capsule_dimensions(trained: TrainedModel, pixels: np.ndarray) -> np.ndarray:
     return np.round(255 * np.clip(np.asarray(rebuilt, np.float32), 0, 1)).astype(np.uint8)
 
 
-def _address(media_type: str, file: io.BytesIO) -> str:
+def _data_url(media_type: str, file: io.BytesIO) -> str:
     return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"

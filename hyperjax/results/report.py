@@ -10,8 +10,7 @@ import jinja2
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from hyperjax import data
-from hyperjax.data import as_picture
+from hyperjax.data import Preprocessing, as_picture
 from hyperjax.errors import UserError
 from hyperjax.models import CapsuleNet, custom
 from hyperjax.results import mistakes, pictures, redaction
@@ -24,7 +23,7 @@ from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
 
-_MISTAKES, _MIXUPS = 24, 10
+_MISTAKES, _CONFUSIONS = 24, 10
 # With more classes than this, the confusion matrix is a picture and not a table.
 _MOST_CLASSES_IN_A_TABLE = 30
 _MOST_ROWS_IN_A_PICTURE = 1000
@@ -54,8 +53,9 @@ def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
 
 def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str] = ()) -> str:
     """``models`` names custom ones, for the runs that have one."""
-    kinds = [_model_class(folder.read_run(), models) for folder in folders]
-    configs = [folder.read_run().config.flat() for folder in folders]
+    stored = [folder.read_run() for folder in folders]
+    kinds = [_model_class(run, models) for run in stored]
+    configs = [run.config.flat() for run in stored]
     keys = dict.fromkeys(key for config in configs for key in config)
     configs = [keys | config for config in configs]  # A user's model has keys of its own.
     names = redaction.run_names([folder.path.resolve() for folder in folders], configs)
@@ -126,8 +126,8 @@ def _describe(
         "epoch": 1 + sum(epoch["step"] < trained.step for epoch in history),
         "parameters": parameter_count(trained.variables),
         "rules": {
-            "/".join(place): np.asarray(array, np.float32)
-            for (*place, name), array in flatten_dict(params).items()
+            "/".join(path): np.asarray(array, np.float32)
+            for (*path, name), array in flatten_dict(params).items()
             if name == "rule" and array.ndim == 3
         },
     }
@@ -151,12 +151,12 @@ def _describe(
             return facts | {"note": f"No held-out images of {source} could be scored."}
     facts |= _mistakes(scored, trained.preprocessing, sources)
     drawn = sheets(trained, scored.split)
-    facts["pictures"] = {name: pictures.address(sheet) for name, sheet in drawn.items()}
+    facts["pictures"] = {name: pictures.data_url(sheet) for name, sheet in drawn.items()}
     return facts | (_capsules(trained, scored) if isinstance(trained.model, CapsuleNet) else {})
 
 
 def _mistakes(
-    scored: Evaluation, preprocessing: data.Preprocessing, sources: Sequence[str]
+    scored: Evaluation, preprocessing: Preprocessing, sources: Sequence[str]
 ) -> dict[str, Any]:
     classes = len(scored.class_names)
     counts = mistakes.pooled_confusion(scored, _MOST_ROWS_IN_A_PICTURE)
@@ -170,7 +170,7 @@ def _mistakes(
         "counts": counts,
         "shares": shares,
         "heat_map": None if is_small else pictures.heat_map(shares),
-        "mixups": mistakes.commonest_mixups(scored, _MIXUPS),
+        "confusions": mistakes.commonest_confusions(scored, _CONFUSIONS),
         "mistakes": [
             m._replace(
                 name=redaction.example(m.name, sources), pixels=as_picture(m.pixels, preprocessing)

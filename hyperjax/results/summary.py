@@ -12,10 +12,8 @@ from typing import NamedTuple
 import flax.linen as nn
 
 from hyperjax import walk
-from hyperjax.layers.spec import LayerSpec
+from hyperjax.layers.spec import LayerSpec, Shape
 from hyperjax.models.classifier import walk_classifier
-
-Shape = tuple[int, ...]
 
 
 class Row(NamedTuple):

@@ -49,11 +49,8 @@ class Job(NamedTuple):
 
 def inference_job(subject: Subject) -> Job:
     """Scores from prepared weights, in batches of the config's size."""
-    model, preprocessing, count = (
-        subject.model(),
-        subject.preprocessing,
-        subject.config.microbatch_size,
-    )
+    config, preprocessing, _ = subject
+    model, count = subject.model(), config.microbatch_size
     initialise = functools.partial(classifier.initial_variables, model, shape=preprocessing.shape)
     variables = jax.jit(initialise)(jax.random.key(0))
     inputs = preprocessing.normalise(preprocessing.as_values(_examples(subject, count)))

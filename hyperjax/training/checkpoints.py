@@ -164,13 +164,13 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint:
         """The newest checkpoint that is whole."""
-        return self._first_whole(reversed(self.steps()))
+        return self._first_intact(reversed(self.steps()))
 
     def best(self, history: History) -> Checkpoint:
         """The best by validation or, failing that, the newest."""
         best = best_step(history)
         others = [step for step in reversed(self.steps()) if step != best]
-        return self._first_whole(others if best is None else [best, *others])
+        return self._first_intact(others if best is None else [best, *others])
 
     def agreed(self, choose: Callable[[], Checkpoint]) -> Checkpoint:
         """The leader's choice, in every process. If one cannot read it, they all stop."""
@@ -178,7 +178,7 @@ class Checkpoints:
             chosen = choose() if devices.is_leader() else None
         (step,) = devices.largest(chosen.step if chosen else -1)
         with devices.all_or_none():
-            chosen = chosen or self._whole(step)
+            chosen = chosen or self._intact(step)
             if chosen is None:
                 raise UserError(
                     f"This process cannot read {self.folder / str(step)}, which process 0 can. "
@@ -209,15 +209,15 @@ class Checkpoints:
         shutil.rmtree(self.folder / name, ignore_errors=True)
         (self.folder / str(step)).rename(self.folder / name)
 
-    def _first_whole(self, steps: Iterable[int]) -> Checkpoint:
+    def _first_intact(self, steps: Iterable[int]) -> Checkpoint:
         for step in steps:
-            if checkpoint := self._whole(step):
+            if checkpoint := self._intact(step):
                 return checkpoint
         raise UserError(
             f"Every checkpoint in {self.folder} is damaged. Restore one, or give another --workdir."
         )
 
-    def _whole(self, step: int) -> Checkpoint | None:
+    def _intact(self, step: int) -> Checkpoint | None:
         """None for one that is damaged. Any other failure is no reason to give up its work."""
         path = self.folder / str(step)
         try:

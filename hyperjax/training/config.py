@@ -33,7 +33,7 @@ Changes: TypeAlias = dict[str, tuple[Any, Any]]  # The old and the new value, by
 CUSTOM = "own"  # The stored name of an optimiser or a schedule that a Python caller brings.
 PARENT_KEYS = ("init_from", "teacher")
 SOURCE_KEYS = ("data.source", "data.test_source")
-PATH_KEYS = (*SOURCE_KEYS, "data.statistics_of", *PARENT_KEYS)
+_DATA_PATH_KEYS = (*SOURCE_KEYS, "data.statistics_of")
 CLASS_KEYS = ("model.name", "teacher_model")
 MACHINE_KEYS = ("data.tfds_dir", "data.tfds_mirror")
 # These do not change a run's results. A teacher is known by its weights and by what it computes.
@@ -41,7 +41,7 @@ INCIDENTAL_KEYS = (
     "checkpoint_seconds", "steps_per_call", "teacher_model", "data.workers", *MACHINE_KEYS
 )  # fmt: skip
 # What `default_preprocessing` stands for.
-PREPROCESSING: dict[str, Flat] = {
+_PREPROCESSING: dict[str, Flat] = {
     "imagenet": {
         "data.image_size": [224],
         "data.crop_fraction": 0.95,
@@ -236,23 +236,27 @@ class Config(schema.Section):
         return -(-self.batch_size // self.accumulate)
 
     def build_model(self, num_classes: int) -> nn.Module:
-        options, kind = dict(self.model.options), self.code.model
-        model: nn.Module
+        model = self._base_model(num_classes)
+        return phm_copy(model, self.phm, num_classes) if self.phm else model
+
+    def _base_model(self, num_classes: int) -> nn.Module:
+        options, dtype, kind = dict(self.model.options), {"dtype": self.dtype}, self.code.model
         if kind is None:
             try:
-                model = models.create(
-                    self.model.name, num_classes, **{"dtype": self.dtype} | options
-                )
+                return models.create(self.model.name, num_classes, **dtype | options)
             except ValueError as error:
                 raise UserError(f"--config.model: {error}") from None
-        else:
-            if self.dtype != "float32":
-                if "dtype" not in custom.fields(kind):
-                    name = kind.__name__
-                    raise UserError(f"--config.dtype={self.dtype} needs a field dtype in {name}.")
-                options["dtype"] = self.dtype
-            model = custom.create(kind, num_classes, options)
-        return phm_copy(model, self.phm, num_classes) if self.phm else model
+        if self.dtype == "float32":
+            return custom.create(kind, num_classes, options)
+        if "dtype" not in custom.fields(kind):
+            raise UserError(f"--config.dtype={self.dtype} needs a field dtype in {kind.__name__}.")
+        return custom.create(kind, num_classes, options | dtype)
+
+    def preprocessing_defaults(self) -> Flat:
+        """What ``default_preprocessing`` gives the data keys that the config leaves open."""
+        values, unset = self.flat(), Config().flat()
+        preset = _PREPROCESSING.get(self.default_preprocessing, {})
+        return {key: value for key, value in preset.items() if values[key] == unset[key]}
 
     def model_defaults(self) -> Flat:
         """Those of a custom model's fields that the config leaves open and can store."""
@@ -353,7 +357,7 @@ def parse_value(key: str, text: str) -> Any:
 def with_paths(values: Mapping[str, Any], convert: Callable[[str, str], str]) -> Flat:
     """``values``, with ``convert(key, path)`` in place of each path of data or weights."""
     converted = dict(values)
-    for key in converted.keys() & PATH_KEYS:
+    for key in converted.keys() & {*_DATA_PATH_KEYS, *PARENT_KEYS}:
         path = values[key].removeprefix(affnist.PREFIX)
         if path and not path.startswith(hub.PREFIX):
             converted[key] = values[key].removesuffix(path) + convert(key, path)
@@ -369,11 +373,8 @@ def differences(old: Flat, new: Flat) -> Changes:
 
 
 def is_move(changes: Changes) -> bool:
-    """Whether they only give the data another place. A recipe sets ``statistics_of`` to it too."""
-    return bool(changes.keys() & SOURCE_KEYS) and changes.keys() <= {
-        *SOURCE_KEYS,
-        "data.statistics_of",
-    }
+    """Whether they only give the data another path. A recipe sets ``statistics_of`` to it too."""
+    return bool(changes.keys() & SOURCE_KEYS) and changes.keys() <= set(_DATA_PATH_KEYS)
 
 
 def describe(changes: Changes) -> str:

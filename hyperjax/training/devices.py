@@ -21,10 +21,10 @@ from hyperjax.training.steps import RawBatch
 log = logging.getLogger("hyperjax")
 # NVIDIA's driver: on the machine, as a container that was given no GPU sees it, and under WSL.
 _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so")
-# Before any step has run, a split may take this share of each device's memory.
-_SHARE_UNSEEN = 1 / 8
-# Afterwards it may take this share of what the steps left free. The rest allows for fragmentation.
-_SHARE_OF_SPARE = 2 / 3
+# Before any step has run, a split may take this fraction of each device's memory.
+_FRACTION_OF_ALL = 1 / 8
+# Afterwards it may take this fraction of what the steps left free. The rest is for fragmentation.
+_FRACTION_OF_FREE = 2 / 3
 _ASSUMED_MEMORY = 2**32
 
 
@@ -128,7 +128,7 @@ class Feeder:
 
     def batches(self, rows: np.ndarray, seed: int | None = None) -> Iterator[RawBatch]:
         """A batch for each step of `batch_rows`. ``seed`` is that of `Split.batches`."""
-        self._settle()
+        self._make_resident()
         place = functools.partial(jax.make_array_from_process_local_data, by_example())
         if self._resident is not None:
             for step in rows:
@@ -141,21 +141,21 @@ class Feeder:
             images = images.reshape(*step.shape, *images.shape[1:])
             yield RawBatch(place(images), place(self.split.labels[chosen]), place(step))
 
-    def _settle(self) -> None:
+    def _make_resident(self) -> None:
         images = self.split.images
         if images is None or self._resident is not None or jax.process_count() > 1:
             return
-        if images.nbytes <= min(map(self._room, jax.local_devices())):
+        if images.nbytes <= min(map(self._memory_budget, jax.local_devices())):
             self._resident = replicate((images, self.split.labels))
         self._has_fed = True
 
-    def _room(self, device: jax.Device) -> float:
+    def _memory_budget(self, device: jax.Device) -> float:
         """The first pass over a split shows how much memory its steps need."""
         memory = device.memory_stats() or {}
         limit = memory.get("bytes_limit", _ASSUMED_MEMORY)
         if self._has_fed and "peak_bytes_in_use" in memory:
-            return _SHARE_OF_SPARE * (limit - memory["peak_bytes_in_use"])
-        return _SHARE_UNSEEN * limit
+            return _FRACTION_OF_FREE * (limit - memory["peak_bytes_in_use"])
+        return _FRACTION_OF_ALL * limit
 
 
 @jax.jit

@@ -173,13 +173,17 @@ def sheets(
     return {name: _sheet(images, x, preprocessing) for name, x in drawn.items()}
 
 
+def as_image(pixels: np.ndarray) -> Image.Image:
+    """The first three channels of uint8 ``(height, width, channels)``, or else the first."""
+    return Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
+
+
 def _sheet(examples: np.ndarray, drawn: np.ndarray, preprocessing: Preprocessing) -> Image.Image:
     unscaled = dataclasses.replace(preprocessing, dtype="float32", value_ranges=())
     left = np.stack([as_picture(example, preprocessing) for example in examples])
     right = np.stack([as_picture(pixels, unscaled) for pixels in drawn])
     margins = [(0, 0), (2, 2), (2, 2), (0, 0)]
     pairs = np.pad(np.concatenate([left, right], 2), margins, constant_values=255)
-    sheet = np.vstack([np.hstack(list(row)) for row in np.split(pairs, _ROWS)])
-    picture = Image.fromarray(sheet[..., :3] if sheet.shape[-1] >= 3 else sheet[..., 0])
+    picture = as_image(np.vstack([np.hstack(list(row)) for row in np.split(pairs, _ROWS)]))
     zoom = -(-_LEAST_SIDE // left.shape[1])
     return picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)

@@ -18,17 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyperjax import data
-from hyperjax.data import (
-    TEST,
-    VALIDATION,
-    Dataset,
-    Seen,
-    SourceLike,
-    Split,
-    affnist,
-    tfds,
-    user_path,
-)
+from hyperjax.data import TEST, VALIDATION, Dataset, Seen, SourceLike, Split, affnist, tfds
 from hyperjax.errors import UserError
 from hyperjax.training.config import PARENT_KEYS, Config
 from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, Stored, stored_at
@@ -52,11 +42,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def read(cls, stored: Stored) -> "Manifest | None":
-        def parse(content: bytes) -> Manifest:
-            with np.lib.npyio.NpzFile(io.BytesIO(content)) as arrays:
-                return cls(*(arrays[split] for split in cls._fields))
-
-        return stored.read_record(MANIFEST, parse)
+        return stored.read_record(MANIFEST, lambda arrays: cls(*(arrays[s] for s in cls._fields)))
 
     @classmethod
     def rebuilt(cls, run: Run, dataset: Dataset) -> "Manifest | None":
@@ -142,15 +128,12 @@ class Lineage(NamedTuple):
 
     @classmethod
     def read(cls, stored: Stored) -> "Lineage | None":
-        def parse(content: bytes) -> Lineage:
-            with np.lib.npyio.NpzFile(io.BytesIO(content)) as arrays:
-                index = json.loads(arrays["index"].tobytes())
-                seen = tuple(
-                    Seen(
-                        data.Preprocessing(**fields), *(arrays[f"arr_{2 * i + k}"] for k in (0, 1))
-                    )
-                    for i, fields in enumerate(index["preprocessing"])
-                )
+        def parse(arrays: Mapping[str, np.ndarray]) -> Lineage:
+            index = json.loads(arrays["index"].tobytes())
+            seen = tuple(
+                Seen(data.Preprocessing(**fields), *(arrays[f"arr_{2 * i + k}"] for k in (0, 1)))
+                for i, fields in enumerate(index["preprocessing"])
+            )
             return cls(seen[: index["own"]], seen[index["own"] :], tuple(index["unrecorded"]))
 
         return stored.read_record(LINEAGE, parse)
@@ -208,9 +191,8 @@ class Selection(NamedTuple):
 
     @classmethod
     def of(cls, split: Split, lineage: Lineage, role: str, is_benchmark: bool) -> "Selection":
-        return cls(
-            split, data.is_seen(split, lineage.seen, role), is_benchmark, not lineage.unrecorded
-        )
+        seen = data.is_seen(split, lineage.seen, role)
+        return cls(split, seen, is_benchmark, is_certain=not lineage.unrecorded)
 
     def unseen(self) -> Split:
         note = f", less {self.seen.sum():,} images that were used in training"
@@ -283,7 +265,7 @@ class HeldOut:
         split = data.open_evaluation(source, run.class_names, run.preprocessing, options)
         if not isinstance(source, Mapping):
             source = name = os.fspath(source).removeprefix(affnist.PREFIX)
-            name = str(user_path(name).resolve()) if user_path(name).exists() else name
+            name = str(data.user_path(name).resolve()) if data.user_path(name).exists() else name
         lineage = self.lineage(source)
         if lineage.may_hide_seen(name) and not (split.is_published or include_seen):
             raise UserError(

@@ -80,7 +80,7 @@ class Loop:
         counts = np.bincount(dataset.train.labels, minlength=len(run.class_names))
         self.learner = steps.Learner.of(config, run.preprocessing, counts, self.total_steps)
         self.train_step = self.learner.jitted_step()
-        self.train_steps = steps.several_a_call(self.train_step, config.accumulate)
+        self.train_steps = steps.scan_steps(self.train_step, config.accumulate)
         self.call_steps = steps_per_call(config, run.preprocessing.shape, jax.default_backend())
         self.compiled_lengths: set[int] = set()
 
@@ -123,9 +123,8 @@ class Loop:
         scores = [validation_score(epoch) for epoch in self.history]
         if max(scores[-patience:]) > max(scores[:-patience]):
             return False
-        log.info(
-            "Stopping early: validation has not improved since epoch %d.", np.argmax(scores) + 1
-        )
+        best = np.argmax(scores) + 1
+        log.info("Stopping early: validation has not improved since epoch %d.", best)
         if self.step < self.config.schedule.warmup_fraction * self.total_steps:
             log.warning(
                 "The learning rate was still warming up, since the schedule spans all of "
@@ -144,7 +143,7 @@ class Loop:
         self.bar.set_description_str(f"Epoch {epoch + 1}/{config.epochs}", refresh=False)
         votes_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_VOTES
 
-        self.meter = _Speedometer()
+        self.meter = _Throughput()
         for call_rows, raw in self._calls(rows, seed=config.seed * 2**32 + epoch):
             before = self.step
             self._call(call_rows, raw)
@@ -152,7 +151,7 @@ class Loop:
             if self.step // votes_every > before // votes_every and self.step % self.epoch_steps:
                 self._save_or_stop(due=self._is_save_due())
         self._read_losses(0)
-        self._record_epoch(self.meter.rate())
+        self._record_epoch(self.meter.per_second())
         self._save_or_stop(due=True)
 
     def _calls(self, rows: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, steps.RawBatch]]:
@@ -164,7 +163,7 @@ class Loop:
                 yield from zip(calls, batches, strict=True)
 
     def _call(self, rows: np.ndarray, raw: steps.RawBatch) -> None:
-        """Queues some steps. The time to compile them stays out of the rate."""
+        """Queues some steps. The time to compile them stays out of the throughput."""
         is_first, is_new = not self.compiled_lengths, len(rows) not in self.compiled_lengths
         self.compiled_lengths.add(len(rows))
         if is_new:
@@ -175,11 +174,11 @@ class Loop:
         self.pending.append((self.step + 1, losses, int(np.sum(rows >= 0))))
         self.step += len(rows)
         if is_first and self.step % self.epoch_steps:
-            # The first call also starts the device's libraries, so the rate and the bar begin here.
+            # The first call also starts the device's libraries, so the timing begins here.
             losses.block_until_ready()
             self.bar.unpause()
             self._read_losses(0)
-            self.meter = _Speedometer()
+            self.meter = _Throughput()
 
     def _read_losses(self, leave: int) -> None:
         while len(self.pending) > leave:
@@ -189,7 +188,7 @@ class Loop:
                 if not math.isfinite(loss):
                     raise self._divergence(f"The loss is {loss} at step {step}")
             self.meter.images += examples
-            status = f"loss {losses[-1]:.4f}, {self.meter.rate():,.0f} images/s"
+            status = f"loss {losses[-1]:.4f}, {self.meter.per_second():,.0f} images/s"
             self.bar.set_postfix_str(status, refresh=False)
             self.bar.update(len(losses))
 
@@ -292,7 +291,7 @@ def _progress_bar(step: int, total: int) -> Iterator[tqdm]:
         yield bar
 
 
-class _Speedometer:
+class _Throughput:
     """Images a second since it was made."""
 
     def __init__(self) -> None:
@@ -304,7 +303,7 @@ class _Speedometer:
         yield
         self.start += time.perf_counter() - began
 
-    def rate(self) -> float:
+    def per_second(self) -> float:
         return self.images / (time.perf_counter() - self.start)
 
 

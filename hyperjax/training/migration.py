@@ -1,4 +1,4 @@
-"""Brings the ``run.json`` of an earlier format up to the current one."""
+"""Brings the ``run.json`` and ``tuned.json`` of an earlier format up to the current one."""
 
 from typing import Any
 
@@ -33,8 +33,10 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
         "parent_checksums": {},
         "optimiser_probe": None,
     }
-    return (
-        stored
-        | lacking
-        | {"config": config, "preprocessing": preprocessing, "inherited": inherited}
-    )
+    changed = {"config": config, "preprocessing": preprocessing, "inherited": inherited}
+    return stored | lacking | changed
+
+
+def migrate_tuned(stored: dict[str, Any]) -> dict[str, Any]:
+    """A record that names no device holds on a CPU alone, where every backend is accurate."""
+    return {"cpu": stored} if any(isinstance(x, str) for x in stored.values()) else stored

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, assert_never
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -75,34 +75,37 @@ def _decay(options: ScheduleConfig, peak: float, steps: Any) -> optax.Schedule:
 
 def make_optimiser(config: Config, total_steps: int) -> Optimiser:
     require_usable(config)
-    options, rate = config.optimiser, make_schedule(config, total_steps)
-    optimiser = _named(options, rate, config.code.optimiser)
+    options, schedule = config.optimiser, make_schedule(config, total_steps)
+    if options.name == CUSTOM:
+        optimiser = _custom(config.code.optimiser, schedule)
+    else:
+        optimiser = _named(options, schedule)
     if not options.clip_norm:
         return optimiser  # Not in a chain, which would rename the state in a checkpoint.
     return optax.chain(optax.clip_by_global_norm(options.clip_norm), optimiser)
 
 
-def _named(options: OptimiserConfig, rate: optax.Schedule, custom: OptimiserLike) -> Optimiser:
+def _named(options: OptimiserConfig, schedule: optax.Schedule) -> Optimiser:
     def decays(path: Any, _: jax.Array) -> bool:
         return not matches(path, options.no_decay)
 
     mask = functools.partial(path_aware_map, decays) if options.no_decay else None
-    coupled_decay = optax.add_decayed_weights(options.weight_decay, mask)  # As in the papers.
-    match options.name:
-        case "adam":
-            return optax.chain(coupled_decay, optax.adam(rate, b1=options.momentum))
-        case "sgd":
-            return optax.chain(coupled_decay, optax.sgd(rate, options.momentum, nesterov=True))
-        case "adamw":
-            return optax.adamw(rate, options.momentum, weight_decay=options.weight_decay, mask=mask)
-        case "own":
-            built = custom(rate) if callable(custom) else custom
-            if isinstance(built, optax.MultiSteps):
-                return optax.GradientTransformationExtraArgs(built.init, built.update)
-            if not isinstance(built, _Built):
-                raise UserError(f"optimiser= must return one of Optax's; got {built!r}.")
-            return built
-    assert_never(options.name)
+    momentum, weight_decay = options.momentum, options.weight_decay
+    coupled_decay = optax.add_decayed_weights(weight_decay, mask)  # As in the papers.
+    return {
+        "adam": optax.chain(coupled_decay, optax.adam(schedule, b1=momentum)),
+        "sgd": optax.chain(coupled_decay, optax.sgd(schedule, momentum, nesterov=True)),
+        "adamw": optax.adamw(schedule, momentum, weight_decay=weight_decay, mask=mask),
+    }[options.name]
+
+
+def _custom(given: OptimiserLike, schedule: optax.Schedule) -> Optimiser:
+    built = given(schedule) if callable(given) else given
+    if isinstance(built, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(built.init, built.update)
+    if not isinstance(built, _Built):
+        raise UserError(f"optimiser= must return one of Optax's; got {built!r}.")
+    return built
 
 
 def update(
@@ -141,20 +144,20 @@ def evaluation_params(params: Any, state: Any) -> dict[str, Any]:
     leaves, trained, found = named_leaves(state), flatten_dict(params), {}
 
     def owners(field: str) -> list[ParamPath]:
-        return [place[:-1] for place in leaves if place[-1:] == (field,)]
+        return [path[:-1] for path in leaves if path[-1:] == (field,)]
 
     def like_params(*at: str) -> dict[ParamPath, Any]:
-        tree = {place[len(at) :]: x for place, x in leaves.items() if place[: len(at)] == at}
+        tree = {path[len(at) :]: x for path, x in leaves.items() if path[: len(at)] == at}
         if not tree.keys() <= trained.keys():
             raise UserError("A schedule-free optimiser or SAM must get the parameters as they are.")
         return tree
 
     for owner in set(owners("weight_sum")) & set(owners("b1")):
         b1 = leaves[*owner, "b1"]
-        for place, z in like_params(*owner, "z").items():
-            found[place] = ((trained[place] - (1 - b1) * z) / b1).astype(trained[place].dtype)
+        for path, z in like_params(*owner, "z").items():
+            found[path] = ((trained[path] - (1 - b1) * z) / b1).astype(trained[path].dtype)
     for owner in owners("steps_since_sync"):
         is_adversarial = leaves[*owner, "steps_since_sync"] > 0
-        for place, synced in like_params(*owner, "cache").items():
-            found[place] = is_adversarial * synced + ~is_adversarial * trained[place]
+        for path, synced in like_params(*owner, "cache").items():
+            found[path] = is_adversarial * synced + ~is_adversarial * trained[path]
     return unflatten_dict(found)

@@ -79,7 +79,7 @@ def train(
         workdir: The work folder. Without one, a temporary one is used, and deleted once the run
             has finished. Either way, decoded image files and TFDS data stay in their caches.
         overrides: Values by dotted key, as after ``--config.`` on the command line.
-        model: Your own Flax module's class, in place of ``model.name``.
+        model: A custom Flax module's class, in place of ``model.name``.
         optimiser: One of Optax's or, to keep the schedule, a function of it such as ``optax.lion``.
             Of the ``optimiser.`` keys, only ``learning_rate`` and ``clip_norm`` then count.
         schedule: A function from the step to the learning rate, in place of the config's.
@@ -251,7 +251,7 @@ def resume(folder: WorkFolder, run: Run, arrays: Arrays | None) -> Ready:
     return Ready(dataclasses.replace(run, source_is_arrays=arrays is not None), dataset, lineage)
 
 
-def is_told_by_data(folder: WorkFolder, run: Run) -> bool:
+def needs_data_check(folder: WorkFolder, run: Run) -> bool:
     """Whether only `resume`, which opens the data, can show that this is the folder's run."""
     return bool(_moves(folder, run)) or _lacks_probe(folder, run)
 
@@ -410,9 +410,12 @@ def _advice(config: Config) -> str:
     )
 
 
+# Reopen a finished run
+
+
 def _finished(folder: WorkFolder, run: Run, arrays: Arrays | None) -> TrainedModel:
     """It needs its data only to be told from another run, or if its result is known to be wrong."""
-    must_open = arrays is not None or is_told_by_data(folder, run)
+    must_open = arrays is not None or needs_data_check(folder, run)
     ready = resume(folder, run, arrays) if must_open else None
     log.info("%s is already finished. To train again, give another --workdir.", folder.path)
     trained = opened(run, folder.best_checkpoint(), folder)

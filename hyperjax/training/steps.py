@@ -225,7 +225,7 @@ def _key(seed: Any, purpose: str) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), _PURPOSES.index(purpose))
 
 
-def several_a_call(step: jax.stages.Wrapped, accumulate: int) -> jax.stages.Wrapped:
+def scan_steps(step: jax.stages.Wrapped, accumulate: int) -> jax.stages.Wrapped:
     """``step`` for each ``accumulate`` rows of ``raw`` in turn, giving a loss for each."""
 
     def steps(state: State, raw: RawBatch, *constants: Any) -> tuple[State, jax.Array]:

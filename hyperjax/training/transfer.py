@@ -1,6 +1,5 @@
 """What a run takes from its parents: ``init_from``'s weights and preprocessing, and a teacher."""
 
-import contextlib
 import logging
 import zlib
 from collections.abc import Collection, Sequence
@@ -13,19 +12,20 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from hyperjax import data
 from hyperjax.data import Preprocessing, user_path
 from hyperjax.errors import UserError
+from hyperjax.layers.spec import Shape
 from hyperjax.models import custom
 from hyperjax.training.checkpoints import checksum_of
-from hyperjax.training.config import PREPROCESSING, Config
+from hyperjax.training.config import Config
 from hyperjax.training.steps import Teacher
 from hyperjax.training.trained import TrainedModel, load
-from hyperjax.training.validate import Shape, variable_shapes
+from hyperjax.training.validate import variable_shapes
 from hyperjax.training.workdir import Stored, WorkFolder, stored_at
+from hyperjax.walk import Flat
 from hyperjax.weights import hub, starting
 from hyperjax.weights.patterns import ParamPath
 
 log = logging.getLogger("hyperjax")
 _MOST_NAMES = 12
-Flat = dict[ParamPath, Any]
 
 
 class Origin(NamedTuple):
@@ -56,9 +56,7 @@ class Origin(NamedTuple):
     def variables(self, name: str, model: nn.Module) -> Flat:
         if isinstance(self.weights, Path):
             return starting.read_variables(self.weights, name, model)
-        if isinstance(
-            self.weights, WorkFolder
-        ):  # It may be training, and the processes must agree.
+        if isinstance(self.weights, WorkFolder):  # It may be training, so the processes must agree.
             best = self.weights.checkpoints.agreed(self.weights.best_checkpoint)
             return flatten_dict(best.variables())
         return flatten_dict(self.weights.best_checkpoint().variables())
@@ -82,9 +80,7 @@ def inherited_options(config: Config) -> dict[str, Any]:
     if then := config.init_from and Origin.find(config.init_from).preprocessing:
         options = _carried_over(then, given)
     else:
-        preset = PREPROCESSING.get(config.default_preprocessing, {})
-        keys = {key.removeprefix("data."): value for key, value in preset.items()}
-        options = {k: v for k, v in keys.items() if getattr(given, k) == getattr(data.Options, k)}
+        options = {k.removeprefix("data."): v for k, v in config.preprocessing_defaults().items()}
     if "channels" in options and given.alpha is None:  # Only the user can say what a band is.
         options["alpha"] = False
     return options
@@ -123,37 +119,17 @@ def starting_weights(config: Config, shape: Shape, class_names: Sequence[str]) -
     if origin.zero_first and "zero_first" not in config.model.options:  # No shape shows it.
         raise UserError(f"The weights of {name} need --config.model.zero_first=True.")
 
-    wanted = flatten_dict(variable_shapes(model, shape))
-    head: set[ParamPath] = set()
-    with contextlib.suppress(UserError):  # A custom model may take no other number of classes.
-        others = flatten_dict(variable_shapes(config.build_model(2 * len(class_names) + 20), shape))
-        head = {p[1:-1] for p, x in wanted.items() if p not in others or others[p].shape != x.shape}
-
-    stored, is_new = (
-        origin.variables(name, model),
-        origin.class_names not in (None, tuple(class_names)),
-    )
-    if is_new and sorted(origin.class_names or ()) == sorted(class_names):
-        order = [list(origin.class_names or ()).index(each) for each in class_names]
-        if reordered := _reordered_head(stored, head, order):
-            stored, is_new = stored | reordered, False
-    stored = starting.fit_real_layers(model, shape, stored, head if is_new else set())
-    misfits = [p for p, x in wanted.items() if p in stored and stored[p].shape != x.shape]
-    replaced = head if is_new or any(path[1:-1] in head for path in misfits) else set()
-    if wrong := [path for path in misfits if path[1:-1] not in replaced]:
-        raise UserError(
-            f"{'/'.join(wrong[0])} is {stored[wrong[0]].shape} in {name}, and this model "
-            f"needs {wanted[wrong[0]].shape}.\n"
-            "Give the --config.model keys of the model that it is from."
-        )
-    shared = [path for path in wanted if path in stored and path[1:-1] not in replaced]
-    loaded = {path: stored[path].astype(wanted[path].dtype) for path in shared}
-    adapted = [p[:-2] for p in stored.keys() - wanted.keys() if p[-2:-1] == ("adapter",)]
-    if any((*layer, "kernel") in loaded for layer in adapted):
-        raise UserError(
-            f"{name} has the updates of adapters, which this model would leave out.\n"
-            "Call hj.nnx.add_adapters in it too."
-        )
+    wanted, stored = flatten_dict(variable_shapes(model, shape)), origin.variables(name, model)
+    head = _head_modules(config, shape, len(class_names), wanted)
+    old_names = origin.class_names
+    has_new_classes = old_names not in (None, tuple(class_names))
+    if old_names and has_new_classes and sorted(old_names) == sorted(class_names):
+        reordered = _reordered_head(stored, head, [old_names.index(each) for each in class_names])
+        stored, has_new_classes = stored | reordered, not reordered
+    stored = starting.fit_real_layers(model, shape, stored, head if has_new_classes else set())
+    mismatched = [p for p, x in wanted.items() if p in stored and stored[p].shape != x.shape]
+    replaced = head if has_new_classes or any(p[1:-1] in head for p in mismatched) else set()
+    loaded = _loadable(name, stored, {p: x for p, x in wanted.items() if p[1:-1] not in replaced})
     if not any(path[0] == "params" for path in loaded):
         raise UserError(
             f"{name} has none of this model's parameters, such as {'/'.join(max(wanted))}.\n"
@@ -165,10 +141,37 @@ def starting_weights(config: Config, shape: Shape, class_names: Sequence[str]) -
 
     count, total = (sum(x.size for p, x in t.items() if p[0] == "params") for t in (loaded, wanted))
     log.info(f"Loaded {count:,} of the model's {total:,} parameters from %s.", name)
-    _tell("Replaced, to suit the classes", replaced)
-    _tell("Left as initialised, since it lacks them", others_of(wanted))
-    _tell("Left out, since this model lacks them", others_of(stored))
+    _log_paths("Replaced, to suit the classes", replaced)
+    _log_paths("Left as initialised, since it lacks them", others_of(wanted))
+    _log_paths("Left out, since this model lacks them", others_of(stored))
     return unflatten_dict(loaded)
+
+
+def _head_modules(config: Config, shape: Shape, classes: int, shapes: Flat) -> set[ParamPath]:
+    """Those whose variables, of ``shapes``, change with the number of classes."""
+    try:
+        others = flatten_dict(variable_shapes(config.build_model(2 * classes + 20), shape))
+    except UserError:  # A custom model may take no other number.
+        return set()
+    return {p[1:-1] for p, x in shapes.items() if p not in others or others[p].shape != x.shape}
+
+
+def _loadable(name: str, stored: Flat, wanted: Flat) -> Flat:
+    """The ``stored`` arrays that are ``wanted``, in the model's types."""
+    loaded = {path: stored[path].astype(x.dtype) for path, x in wanted.items() if path in stored}
+    for path, array in loaded.items():
+        if array.shape != wanted[path].shape:
+            raise UserError(
+                f"{'/'.join(path)} is {array.shape} in {name}, and this model needs "
+                f"{wanted[path].shape}.\nGive the --config.model keys of the model that it is from."
+            )
+    adapted = [p[:-2] for p in stored.keys() - wanted.keys() if p[-2:-1] == ("adapter",)]
+    if any((*layer, "kernel") in loaded for layer in adapted):
+        raise UserError(
+            f"{name} has the updates of adapters, which this model would leave out.\n"
+            "Call hj.nnx.add_adapters in it too."
+        )
+    return loaded
 
 
 def _reordered_head(stored: Flat, head: Collection[ParamPath], order: list[int]) -> Flat:
@@ -180,7 +183,7 @@ def _reordered_head(stored: Flat, head: Collection[ParamPath], order: list[int])
     return {path: array[..., order] for path, array in arrays.items()} if is_dense else {}
 
 
-def _tell(what: str, paths: Collection[ParamPath]) -> None:
+def _log_paths(what: str, paths: Collection[ParamPath]) -> None:
     names = sorted("/".join(path) or "the model's own" for path in paths)
     if len(names) > _MOST_NAMES:
         names = sorted({f"{path[0]}/…" for path in paths if path})

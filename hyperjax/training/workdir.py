@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import io
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 import filelock
 import flax.linen as nn
 import jax
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import hyperjax
@@ -29,7 +31,7 @@ from hyperjax.training import config as configs
 from hyperjax.training import devices
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, checksum_of, is_epoch
 from hyperjax.training.config import Code, Config
-from hyperjax.training.migration import migrate
+from hyperjax.training.migration import migrate, migrate_tuned
 from hyperjax.weights import tensor_files
 
 log = logging.getLogger("hyperjax")
@@ -72,18 +74,13 @@ class Run:
                 "their checksum. Restore it."
             )
         stored = migrate(stored)
-        return cls(
-            Config.of(stored["config"]),  # Keys newer than the folder get their defaults.
-            tuple(stored["class_names"]),
-            Preprocessing(**stored["preprocessing"]),
-            stored["data_fingerprint"],
-            stored["source_is_arrays"],
-            stored["inherited"],
-            stored["keeps_out_seen"],
-            tuple(stored["defaulted_fields"]),
-            stored["parent_checksums"],
-            stored["optimiser_probe"],
-        )
+        values: dict[str, Any] = stored | {
+            "request": Config.of(stored["config"]),  # Keys newer than the folder get defaults.
+            "class_names": tuple(stored["class_names"]),
+            "preprocessing": Preprocessing(**stored["preprocessing"]),
+            "defaulted_fields": tuple(stored["defaulted_fields"]),
+        }
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
 
     def to_json(self) -> dict[str, Any]:
         stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -131,12 +128,7 @@ class Run:
         """How ``request`` differs from this run's. Spelling out what it inherited is no change."""
         now, resolved = request.flat(), self.config.flat()
         if not self.request.default_preprocessing:  # The run may have spelt those values out.
-            preset, unset = (
-                configs.PREPROCESSING.get(request.default_preprocessing, {}),
-                Config().flat(),
-            )
-            now |= {key: value for key, value in preset.items() if now[key] == unset[key]}
-            now["default_preprocessing"] = ""
+            now |= request.preprocessing_defaults() | {"default_preprocessing": ""}
         now = self._open_fields(request, keeps_defaults) | now
         changes = configs.differences(self.request.flat(), now)
         return {
@@ -212,14 +204,14 @@ class WorkFolder:
     def write_run(self, run: Run) -> None:
         files.write_json(self.path / "run.json", run.to_json())
 
-    def read_record(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
-        """None where the folder has no such file, or a damaged one."""
+    def read_record(self, name: str, parse: Callable[[Any], _Record]) -> _Record | None:
+        """``parse`` of an ``.npz`` file's arrays. None where it is absent or damaged."""
         path = self.path / name
         if not path.exists():
             return None
         content = path.read_bytes()
         try:
-            return parse(content)
+            return parse(_arrays(content))
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError):
             log.warning("%s is damaged, and is ignored.", path)
             return None
@@ -276,10 +268,7 @@ class WorkFolder:
         path = self.path / "tuned.json"
         try:
             stored = dict(json.loads(path.read_bytes())) if path.exists() else {}
-            # A record that names no device holds on a CPU alone, where every backend is accurate.
-            if any(isinstance(value, str) for value in stored.values()):
-                return {"cpu": stored}
-            return {kind: dict(methods) for kind, methods in stored.items()}
+            return {kind: dict(methods) for kind, methods in migrate_tuned(stored).items()}
         except (TypeError, ValueError):
             raise UserError(
                 f"{path} is damaged. Delete it, and the layers are timed again."
@@ -394,9 +383,9 @@ class Export:
     def read_result(self) -> Result | None:
         return self._stored.get("result")
 
-    def read_record(self, name: str, parse: Callable[[bytes], _Record]) -> _Record | None:
+    def read_record(self, name: str, parse: Callable[[Any], _Record]) -> _Record | None:
         text = self._metadata.get(_LINEAGE_KEY) if name == LINEAGE else None
-        return None if text is None else parse(base64.b64decode(text))
+        return None if text is None else parse(_arrays(base64.b64decode(text)))
 
     def read_tuned(self) -> Tuned:
         return {}
@@ -471,6 +460,11 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Restore it.") from None
+
+
+def _arrays(content: bytes) -> dict[str, np.ndarray]:
+    with np.lib.npyio.NpzFile(io.BytesIO(content)) as arrays:
+        return dict(arrays)
 
 
 def _parsed(content: bytes) -> Any:

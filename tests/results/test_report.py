@@ -68,8 +68,8 @@ def test_the_confusion_matrix_counts_every_image(page, answers):
         if count
     }
     assert shown == expected
-    mixups = [(truth, guess, n) for truth, guess, n in cells(*of_class(page, "mixups"))[1:]]
-    assert sorted(mixups) == sorted((*k, f"{n} of 30") for k, n in expected.items() if k[0] != k[1])
+    pairs = [(truth, guess, n) for truth, guess, n in cells(*of_class(page, "confusions"))[1:]]
+    assert sorted(pairs) == sorted((*k, f"{n} of 30") for k, n in expected.items() if k[0] != k[1])
 
 
 def test_one_run_shows_its_config_its_epoch_and_each_classs_recall(page, answers, phm):
@@ -177,18 +177,19 @@ def test_a_table_does_not_tell_where_its_files_are(phm, pets, tmp_path, monkeypa
     assert "labels.csv" in text(page) and '<img src="ф' in text(*of_class(page, "mistakes"))
 
 
-def test_mixups_and_the_matrix_of_many_classes_need_no_square_of_them():
+def test_confusions_and_the_matrix_of_many_classes_need_no_square_of_them():
     classes, labels = 10_000, np.array([0, 0, 0, 9, 9_999, 9_999, 5_000])
     scores = np.zeros((len(labels), classes), np.float32)
     scores[np.arange(len(labels)), [9_990, 9_990, 0, 9_999, 10, 9_999, 5_001]] = 1
     names = tuple(map(str, range(classes)))
     scored = Evaluation(SimpleNamespace(labels=labels), names, scores, np.zeros(len(labels)))
     tracemalloc.start()
-    mixups, counts = mistakes.commonest_mixups(scored, 2), mistakes.pooled_confusion(scored, 1000)
+    confusions = mistakes.commonest_confusions(scored, 2)
+    counts = mistakes.pooled_confusion(scored, 1000)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < classes**2 / 10
-    assert mixups == [("0", "9990", 2, 3), ("9", "9999", 1, 1)]
+    assert confusions == [("0", "9990", 2, 3), ("9", "9999", 1, 1)]
     found = {tuple(cell): counts[*cell] for cell in np.argwhere(counts)}
     assert found == {(0, 0): 1, (0, 999): 3, (500, 500): 1, (999, 1): 1, (999, 999): 1}
 

@@ -44,7 +44,7 @@ def test_only_an_accelerator_takes_several_steps_a_call(given, side, platform, c
 def test_a_call_takes_its_batches_in_order():
     step = jax.jit(lambda state, raw, seed: (10 * state + raw.rows[1, 0], raw.rows.sum() + seed))
     rows = np.arange(6).reshape(6, 1)
-    state, losses = steps.several_a_call(step, 2)(jnp.int32(0), steps.RawBatch(*[rows] * 3), 100)
+    state, losses = steps.scan_steps(step, 2)(jnp.int32(0), steps.RawBatch(*[rows] * 3), 100)
     assert (state, losses.tolist()) == (135, [101, 105, 109])
 
 

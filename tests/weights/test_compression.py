@@ -63,7 +63,7 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
     teacher = steps.Teacher(variables[1], Linear(), data.Preprocessing(1, 1, 3, (0.5,), (0.25,)))
     step = learner.jitted_step()
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
-    state, losses = steps.several_a_call(step, 1)(state, raw, 0, teacher)
+    state, losses = steps.scan_steps(step, 1)(state, raw, 0, teacher)
 
     x, hot = images[:, 0, 0] / 255, np.eye(3)[labels]
     logits, taught = x @ ours, softmax((x - 0.5) / 0.25 @ theirs / 3, 1)
