@@ -46,9 +46,9 @@ def _version() -> str:
     return f"hyperjax {hyperjax.__version__} (JAX {jax.__version__}; {detail})"
 
 
-@process.printing_any_name()
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    process.escape_unencodable()
     argv = sys.argv[1:] if argv is None else argv
     listing = "\n".join(f"  {name:<9}{purpose}" for name, purpose in _COMMANDS.items())
     top = _Parser("hyperjax", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
@@ -94,7 +94,7 @@ def program(*command: str) -> NoReturn:
     """`main` as a whole process, which may therefore change process-wide settings."""
     argv = [*command, *sys.argv[1:]]
     if argv[:1] not in (["train"], ["compare"]):
-        process.share_the_card()  # A run may be training on it.
+        process.disable_preallocation()  # A run may be training on the same GPU.
     process.keep_freed_memory()
     process.cache_compilations()
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.

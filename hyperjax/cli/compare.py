@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hyperjax.cli import sizes
+from hyperjax.cli import runs, sizes
 from hyperjax.cli.tables import format_markdown, format_table
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
@@ -95,12 +95,11 @@ def _time(arguments: argparse.Namespace) -> None:
             "--time-only trains nothing: drop --seeds, --validation-only and --columns."
         )
     config, fixed = arguments.config, arguments.overrides
-    _, output = _places(arguments, "timing.json")
+    output = runs.output_file(arguments.output or _workdir(arguments) / "timing.json")
     sizes_of = functools.cache(functools.partial(sizes.of_data, arguments))
     subjects = []
     for overrides, variant in grid.combinations(config, fixed, _parse_axes(arguments.vary)):
-        own = sizes_of(variant.data)
-        subject = timing.Subject(variant, *sizes.chosen(arguments, *own))
+        subject = timing.Subject(variant, *sizes.chosen(arguments, *sizes_of(variant.data)))
         subject.check()
         subjects.append((overrides, subject))
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +109,8 @@ def _time(arguments: argparse.Namespace) -> None:
 
 def _compare(arguments: argparse.Namespace) -> None:
     config, fixed = arguments.config, arguments.overrides
-    workdir, output = _places(arguments, "comparison.json")
+    workdir = _workdir(arguments)
+    output = runs.output_file(arguments.output or workdir / "comparison.json")
     seeds = _DEFAULT_SEEDS if arguments.seeds is None else arguments.seeds
     variants = grid.plan(config, fixed, _parse_axes(arguments.vary), seeds, workdir)
     grid.check_data(variants, needs_validation=arguments.validation_only)
@@ -125,13 +125,8 @@ def _compare(arguments: argparse.Namespace) -> None:
         )
 
 
-def _places(arguments: argparse.Namespace, file_name: str) -> tuple[Path, Path]:
-    """The grid's folder, and the result file."""
-    workdir = user_path(arguments.workdir or f"runs/compare_{Path(arguments.config).stem}")
-    output = user_path(arguments.output or workdir / file_name)
-    if output.is_dir():
-        raise UserError(f"--output must name a file, and {output} is a folder.")
-    return workdir, output
+def _workdir(arguments: argparse.Namespace) -> Path:
+    return user_path(arguments.workdir or f"runs/compare_{Path(arguments.config).stem}")
 
 
 def _extra_columns(text: str) -> list[str]:

@@ -31,17 +31,17 @@ def run(arguments: argparse.Namespace) -> None:
     # Only the user may name code to run, and a stored config could.
     named = arguments.model if custom.is_custom(arguments.model) else ""
     keys = {"init_from": workdir, "teacher": "", "teacher_model": "", "freeze": ()}
-    keys |= _smaller(real, arguments.n) | ({"model.name": named} if named else {})
+    keys |= _phm_keys(real, arguments.n) | ({"model.name": named} if named else {})
     keys |= arguments.overrides
     _require_smaller(real, keys)
     copy = train(real.config, workdir=output, overrides=keys)
-    for title, model, place in (("Original", real, workdir), ("Copy", copy, output)):
+    for title, model, path in (("Original", real, workdir), ("Copy", copy, output)):
         tested = (model.result or {}).get("accuracy")
         accuracy = "" if tested is None else f", test accuracy {tested:.2%}"
-        print(f"{title}: {parameter_count(model.variables):,} parameters{accuracy}, in {place}")
+        print(f"{title}: {parameter_count(model.variables):,} parameters{accuracy}, in {path}")
 
 
-def _smaller(real: TrainedModel, n: int) -> dict[str, Any]:
+def _phm_keys(real: TrainedModel, n: int) -> dict[str, Any]:
     """The keys that make the PHM copy."""
     model = real.model
     if custom.is_custom(real.config["model"]["name"]):
@@ -59,9 +59,8 @@ def _smaller(real: TrainedModel, n: int) -> dict[str, Any]:
 
 def _require_smaller(real: TrainedModel, keys: dict[str, Any]) -> None:
     model = resolve(real.config, keys).build_model(len(real.class_names))
-    if parameter_count(variable_shapes(model, real.preprocessing.shape)) >= parameter_count(
-        real.variables
-    ):
+    shapes = variable_shapes(model, real.preprocessing.shape)
+    if parameter_count(shapes) >= parameter_count(real.variables):
         raise UserError(
             "The copy would be no smaller. Only Flax's dense layers and convolutions shrink, and "
             "only where --n divides their input and output features."

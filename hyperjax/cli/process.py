@@ -60,8 +60,8 @@ def _is_writable(folder: Path) -> bool:
     return True
 
 
-def compile_together() -> None:
-    """Turns the cache off, as several processes must. Call it before anything is compiled.
+def disable_compilation_cache() -> None:
+    """Several processes must do without it. Call it before anything is compiled.
 
     Only process 0 writes the cache. On GPUs, one that finds a program there leaves the others
     waiting for its share of the tuning, and no process can tell whether the rest see its folder.
@@ -69,7 +69,7 @@ def compile_together() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
 
 
-def share_the_card() -> None:
+def disable_preallocation() -> None:
     """Has JAX take a GPU's memory as it needs it, and not 75% at the start."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -83,20 +83,10 @@ def drop_unwanted_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-@contextlib.contextmanager
-def printing_any_name() -> Iterator[None]:
+def escape_unencodable() -> None:
     """Escapes the characters that the terminal's encoding lacks."""
-    stream = sys.stdout
-    if not isinstance(stream, io.TextIOWrapper):
-        yield
-        return
-    errors = stream.errors
-    stream.reconfigure(errors="backslashreplace")
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # This flushes, perhaps to a closed pipe.
-            stream.reconfigure(errors=errors)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hyperjax.cli.runs import MODEL_HELP, accept_data_keys
-from hyperjax.data import user_path
+from hyperjax.cli.runs import MODEL_HELP, accept_data_keys, output_file
 from hyperjax.errors import UserError
 from hyperjax.files import write_files
 from hyperjax.results.report import Scoring, find_runs, render
@@ -44,9 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{min(arguments.overrides)} describes other data. Name that with --data.")
     folders = find_runs(arguments.workdir)
     home = arguments.workdir[0] if len(arguments.workdir) == 1 else ""
-    output = user_path(arguments.output or Path(home, "report.html"))
-    if output.is_dir():
-        raise UserError(f"--output must name a file, and {output} is a folder.")
+    output = output_file(arguments.output or Path(home, "report.html"))
     output.parent.mkdir(parents=True, exist_ok=True)
     scoring = Scoring(
         arguments.data, arguments.validation_only, arguments.include_seen, arguments.overrides

@@ -1,9 +1,11 @@
-"""What the commands that open a run share: flags, and a line of figures."""
+"""What the commands that open a run share: flags, the output file, and a line of figures."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from hyperjax.data import DESCRIBING_KEYS
+from hyperjax.data import DESCRIBING_KEYS, user_path
+from hyperjax.errors import UserError
 
 MODEL_HELP = "for a run of a custom model, that model again, as net.py:Net"
 
@@ -21,6 +23,13 @@ def accept_data_keys(parser: argparse.ArgumentParser) -> None:
         "Where the data is stored otherwise than the run's own, say how with "
         f"--config.data.KEY=VALUE. The keys are {', '.join(DESCRIBING_KEYS)}."
     )
+
+
+def output_file(given: str | Path) -> Path:
+    output = user_path(given)
+    if output.is_dir():
+        raise UserError(f"--output must name a file, and {output} is a folder.")
+    return output
 
 
 def print_whole_split(summary: dict[str, Any]) -> None:

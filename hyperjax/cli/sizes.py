@@ -6,10 +6,8 @@ import re
 from hyperjax import data
 from hyperjax.data import MAX_SIDE
 
-Sizes = tuple[
-    data.Preprocessing, int
-]  # What an example looks like, and how many classes there are.
-USUAL: Sizes = data.Preprocessing(32, 32, 3), 10
+Sizes = tuple[data.Preprocessing, int]  # An example's preprocessing, and the number of classes.
+DEFAULT: Sizes = data.Preprocessing(32, 32, 3), 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def of_data(arguments: argparse.Namespace, options: data.Options) -> Sizes:
     """With ``--image``, the data is not opened."""
     if arguments.image:
-        return USUAL
+        return DEFAULT
     dataset = data.open_dataset(options.source, options)
     return dataset.preprocessing, len(dataset.class_names)
 

@@ -7,7 +7,8 @@ from typing import Any
 from hyperjax.cli import sizes
 from hyperjax.cli.tables import format_table
 from hyperjax.errors import UserError
-from hyperjax.results.summary import Shape, layers
+from hyperjax.layers.spec import Shape
+from hyperjax.results.summary import layers
 from hyperjax.training.config import Config, resolve
 from hyperjax.training.validate import variable_shapes
 from hyperjax.training.workdir import WorkFolder
@@ -64,7 +65,7 @@ def _subject(arguments: argparse.Namespace) -> tuple[Config, Shape, int]:
         own = run.preprocessing, len(run.class_names)
     elif arguments.config is None:
         config = resolve({"model.name": arguments.model}, arguments.overrides)
-        own = sizes.USUAL
+        own = sizes.DEFAULT
     else:
         config = resolve(arguments.config, arguments.overrides, arguments.model)
         own = sizes.of_data(arguments, config.data)

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _join_processes(arguments)
     if jax.process_count() > 1:
-        process.compile_together()
+        process.disable_compilation_cache()
     if not devices.is_leader():
         logging.getLogger("hyperjax").setLevel(logging.ERROR)
     workdir = user_path(arguments.workdir or Path("runs", Path(arguments.config).stem))

@@ -156,7 +156,7 @@ class CapsuleNet(Classifier):
         train: bool,
         mask: jax.Array | None,
     ) -> jax.Array:
-        fields = numerics(self) | {"name": "decoder"}
+        fields: dict[str, Any] = numerics(self) | {"name": "decoder"}
         if self.decoder == "dense":
             return caps.DenseDecoder(image_shape, **fields)(capsules, labels)
         if self.decoder == "thumbnail":

@@ -76,7 +76,7 @@ class Host(Classifier):
         """The user's module, with fresh variables."""
         offered = {"num_classes": self.num_classes, "input_shape": shape, "rngs": nnx.Rngs(key)}
         with nnx.use_eager_sharding(False):  # The trainer gives every device all the variables.
-            return self.kind(**dict(self.arguments), **_taken(self.kind.__init__, offered))
+            return self.kind(**dict(self.arguments), **_accepted_by(self.kind.__init__, offered))
 
     @nn.nowrap
     def _run(self, method: str, images: jax.Array, train: bool, argument: Any) -> Any:
@@ -92,7 +92,7 @@ class Host(Classifier):
             function = getattr(model, method)
             offered = {"train": train, "rngs": nnx.Rngs(call_key)}
             with block_only(method_of(self) == "block"):
-                return function(argument, **_taken(function, offered))
+                return function(argument, **_accepted_by(function, offered))
 
         if weights := linen_prepared.find_or_keep(self, lambda: prepared.gather(model, call)):
             prepared.attach(model, weights)
@@ -118,7 +118,7 @@ def host_of(kind: type) -> type[Host]:
     return type(kind.__name__, (Host,), {"kind": kind, "__module__": kind.__module__})
 
 
-def _taken(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
     names = inspect.signature(function).parameters
     return {name: value for name, value in offered.items() if name in names}
 

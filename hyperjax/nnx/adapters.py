@@ -199,8 +199,8 @@ class KroneckerUpdate(nnx.Module):
         self.shape = shape
         # Half precision would lose the optimiser's small steps.
         dtype = jnp.promote_types(dtype, jnp.float32)
-        fresh = _fresh([rngs.params(), rngs.params()], stack, shape, n, rank, dtype)
-        self.rule, self.kernel_left, self.kernel_right = map(AdapterParam, fresh)
+        factors = _initial_factors([rngs.params(), rngs.params()], stack, shape, n, rank, dtype)
+        self.rule, self.kernel_left, self.kernel_right = map(AdapterParam, factors)
 
     def kernel(self) -> jax.Array:
         def one(rule: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -226,7 +226,7 @@ class KroneckerUpdate(nnx.Module):
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 6))
-def _fresh(
+def _initial_factors(
     keys: list[jax.Array], stack: Shape, shape: Shape, n: int, rank: int, dtype: Any
 ) -> list[jax.Array]:
     """A rule and a left factor, each of variance ``1 / fan_in``, and a right factor of zeros."""

@@ -73,7 +73,7 @@ def gather(model: nnx.Module, run: Callable[[Any], Any]) -> list[Weights | None]
     jax.make_jaxpr(lambda parts: run(nnx.merge(*parts, copy=True)))(nnx.split(watched))
     found = []
     for (name, layer), listener in zip(_layers(model).items(), listeners, strict=True):
-        weights = _made(layer, listener.request) if listener.request else None
+        weights = _prepare_layer(layer, listener.request) if listener.request else None
         if listener.request and weights is None:
             warnings.warn(
                 f"prepare: {name} will build kernels in every call, because it is stacked along "
@@ -100,7 +100,7 @@ def _layers(model: nnx.Module) -> dict[str, Any]:
     }
 
 
-def _made(layer: nnx.Module, request: _Request) -> Weights | None:
+def _prepare_layer(layer: nnx.Module, request: _Request) -> Weights | None:
     """None where the layers of a stack do not lie along the first axes."""
     graph, state = nnx.split(layer)
     arrays, structure = jax.tree.flatten(state)
