@@ -143,7 +143,7 @@ def test_a_state_that_cannot_be_saved_is_found_before_the_first_step(monkeypatch
         raise ValueError("a type that Orbax lacks")
 
     monkeypatch.setattr(checkpoints, "_save_arrays", refuse)
-    monkeypatch.setattr("hyperjax.training.loop.Loop.run", lambda _: pytest.fail("It trained."))
+    monkeypatch.setattr("hyperjax.training.loop.Loop._call", lambda *_: pytest.fail("It trained."))
     with refused("Cannot save", "Orbax lacks"):
         train(None)
 
