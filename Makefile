@@ -9,7 +9,8 @@ TORCH_VENV ?= .venv-torch
 export TORCH_PYTHON ?= $(abspath $(TORCH_VENV))/bin/python
 
 # The layers against their definitions, the kernels, and one tiny run that trains and resumes.
-QUICK_TESTS := tests/layers/test_properties.py tests/capsules/test_routing.py tests/native \
+QUICK_TESTS := tests/layers/test_properties.py tests/capsules/test_routing.py \
+	$(addprefix tests/native/test_native.py::test_, each_instruction_set_equals_float64 random_layers) \
 	tests/training/test_storage.py::test_a_renamed_run_resumes
 
 KERNELS := hyperjax/native/kernels

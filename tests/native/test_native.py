@@ -101,7 +101,7 @@ def random_layer(seed):
 
 @needs_kernels
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_LAYERS", 15))))
-def test_random_windows_strides_paddings_and_channels(seed):
+def test_random_layers(seed):
     assert_equals_block(*random_layer(seed))
 
 
