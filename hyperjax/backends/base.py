@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 
 from hyperjax.algebra import Algebra, Factorisation
 from hyperjax.algebra.core import has_independent_parts, mixes_independent_parts
+from hyperjax.ops import factors
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS
@@ -36,6 +38,7 @@ class Problem(NamedTuple):
         algebra: None for a learned rule.
         mask_shape: That of the mask by which the kernel was multiplied, with a component axis.
         needs_block: Whether to take the block kernel whatever the method: no other would gain.
+        is_prepared: Whether the work on the weights is done once, for many inputs.
     """
 
     batch: int
@@ -48,16 +51,29 @@ class Problem(NamedTuple):
     mask_shape: tuple[int, ...] | None = None
     precision: lax.PrecisionLike = None
     needs_block: bool = False
+    is_prepared: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.batch * math.prod(self.geometry.outputs)
 
     def factorable(self, is_forced: bool = False) -> Algebra | None:
         """The algebra, if its factorisation may replace the block kernel.
 
         That adds components up, so it cannot keep them apart as a mask or a rule may.
         """
-        masks_components = self.mask_shape and self.mask_shape[0] > 1
-        if masks_components or not (self.algebra and self.algebra.factorisation):
+        if self._masks_components or not (self.algebra and self.algebra.factorisation):
             return None
         return self.algebra if is_forced or not mixes_independent_parts(self.algebra) else None
+
+    @property
+    def has_factorable_rule(self) -> bool:
+        """Whether the rule is a learned one, whose factors are worth looking for."""
+        return self.algebra is None and self.n in factors.PRODUCTS and not self._masks_components
+
+    @property
+    def _masks_components(self) -> bool:
+        return self.mask_shape is not None and self.mask_shape[0] > 1
 
     @property
     def has_long_window(self) -> bool:

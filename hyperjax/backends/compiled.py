@@ -6,23 +6,41 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.backends.base import Backend, Problem, Weights
 from hyperjax.backends.tiled import Patches
 from hyperjax.backends.xla import Block
-from hyperjax.native import convolution, library
-from hyperjax.native.layout import folded_runs
+from hyperjax.native import convolution, groups, library
+from hyperjax.native.folding import Folding
+from hyperjax.native.layout import three_axes
+from hyperjax.ops import factors
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
 
-# The floats in a vector, and what it costs, in multiply-adds of vectors, to make one of a
-# factorisation's operands.
-_LANES, _SPREAD_COST = 16, 4
+# Costs count multiply-adds of vectors of this many floats.
+_LANES = 16
+# For a vector: to make a product's operand, to go between pixels and a point, and to copy it.
+_SPREAD_COST, _TRANSFORM_COST, _COPY_COST = 4, 12, 40
+# To factorise a rule of n components is about this many times n⁶.
+_SOLVING_COST = 500
 # XLA is faster for a rule of more components, and for a large matrix that meets fewer rows.
 _MOST_COMPONENTS, _LEAST_ROWS = 8, 256
-# A thin layer's input is copied for each run of its taps. Beyond this, XLA is about as fast.
-_MOST_FOLDED_RUNS = 8
+# Beyond these, the matrices and the copies take long to trace, and XLA is about as fast.
+_MOST_TAPS, _MOST_FOLDED_RUNS = 1024, 32
+
+
+def _vectors(channels: int) -> int:
+    return math.ceil(channels / _LANES)
+
+
+def _folding(problem: Problem) -> Folding:
+    return Folding(three_axes(problem.geometry), problem.inputs // problem.n)
+
+
+def _has_kernels(problem: Problem) -> bool:
+    return len(problem.geometry.axes) <= 3 and library.serves(problem.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,40 +52,50 @@ class Native(Backend):
     Attributes:
         algebra: It may also be `REAL`, which needs no rule.
         largest_tile: The most outputs along an axis. The layout chooses up to that.
+        products: Into how many the kernels try to factorise a learned rule, or 0 for no try.
     """
 
     largest_tile: int = 1
+    products: int = 0
     suits_any_platform = True  # A native operation has the block kernel within it.
 
     @classmethod
     def variants(cls, problem: Problem, algebra: Algebra | None) -> Sequence[Backend]:
-        axes, channels = problem.geometry.axes, problem.inputs // problem.n
-        if len(axes) > 2 or not (problem.geometry.is_plain and library.serves(problem.dtype)):
+        axes, folding = problem.geometry.axes, _folding(problem)
+        if not _has_kernels(problem) or any(min(a.stride, a.input_dilation) > 1 for a in axes):
             return []
-        if problem.has_long_window or any(
-            len(folded_runs(axis, channels)) > _MOST_FOLDED_RUNS for axis in axes
-        ):
-            return [Block()]
-        return [cls(REAL if problem.algebra == REAL else algebra, problem.largest_tile)]
+        taps = Geometry(folding.folded_axes).taps
+        if taps > _MOST_TAPS or max(map(len, folding.runs)) > _MOST_FOLDED_RUNS:
+            return [Block()] if problem.geometry.groups == 1 else []
+        kind = Native if problem.geometry.groups == 1 else GroupByGroup
+        found = [kind(REAL if problem.algebra == REAL else algebra, problem.largest_tile)]
+        if problem.has_factorable_rule:
+            found.append(kind(None, problem.largest_tile, factors.PRODUCTS[problem.n]))
+        return found
 
     def cost(self, problem: Problem) -> float:
-        """In multiply-adds of vectors, for one pixel. A thin layer is cheaper unfactorised."""
-
-        def vectors(channels: int) -> int:
-            return math.ceil(channels / _LANES)
-
-        if not self.factorisation:
-            return problem.inputs * vectors(problem.outputs)
-        n, products = self.factorisation.outputs.shape
-        inputs, outputs = problem.inputs // n, problem.outputs // n
-        spread = _SPREAD_COST * (vectors(inputs) + vectors(outputs))
-        return products * (inputs * vectors(outputs) + spread)
+        """For one output pixel. A thin layer is cheaper unfactorised."""
+        folding = _folding(problem)
+        n, products = self.factorisation.outputs.shape if self.factorisation else (1, 1)
+        if self.products:
+            n, products = problem.n, self.products
+        inputs, outputs = problem.inputs * folding.copies, problem.outputs
+        each = products * inputs // n * _vectors(outputs // n)
+        if products > 1:
+            each += products * _SPREAD_COST * (_vectors(inputs // n) + _vectors(outputs // n))
+        each += _TRANSFORM_COST * (_vectors(inputs) + _vectors(outputs))
+        # Winograd's method about halves the taps of each axis.
+        points = math.prod(
+            max(1, axis.window / 2) / axis.input_dilation for axis in folding.folded_axes
+        )
+        solving = _SOLVING_COST * n**6 if self.products and not problem.is_prepared else 0
+        return problem.geometry.groups * points * each + solving / problem.rows
 
     def wins(self, problem: Problem) -> bool:
         if self.algebra is None:
             return problem.n <= _MOST_COMPONENTS
-        rows = problem.batch * math.prod(problem.geometry.outputs)
-        return problem.geometry.taps > 1 or not problem.has_large_kernel or rows >= _LEAST_ROWS
+        has_rows = problem.rows >= _LEAST_ROWS
+        return problem.geometry.taps > 1 or not problem.has_large_kernel or has_rows
 
     def prepare(self, rule: jax.Array, kernel: jax.Array, geometry: Geometry) -> Weights:
         return Weights([kernel] if self.algebra else [kernel, rule], len(kernel), self)
@@ -75,11 +103,53 @@ class Native(Backend):
     def apply(
         self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
     ) -> jax.Array:
-        shape = weights.arrays[0].shape
-        layer = convolution.Convolution(
-            geometry, self.algebra, shape, self.precision, self.largest_tile
-        )
+        options = self.precision, self.largest_tile, self.products
+        layer = convolution.Convolution(geometry, self.algebra, weights.arrays[0].shape, *options)
         return layer(x, weights.arrays, epilogue)
+
+
+class GroupByGroup(Native):
+    """Wide groups, each as a layer of its own."""
+
+    suits_any_platform = False
+
+    def cost(self, problem: Problem) -> float:
+        copied = _vectors(problem.inputs) + _vectors(problem.outputs)
+        return super().cost(problem) + _COPY_COST * problem.geometry.groups * copied
+
+    def apply(
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
+    ) -> jax.Array:
+        (kernel, *rule), n, count = weights.arrays, weights.n, geometry.groups
+
+        def of_group(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            own = Weights([kernel, *rule], n, self)
+            y = Native.apply(self, lax.collapse(x, -2), own, Epilogue(), Geometry(geometry.axes))
+            return y.reshape(*y.shape[:-1], n, y.shape[-1] // n)
+
+        x = x.reshape(*x.shape[:-1], n, count, kernel.shape[-2])
+        kernel = kernel.reshape(*kernel.shape[:-1], count, -1)
+        return epilogue(lax.collapse(jax.vmap(of_group, -2, -2)(x, kernel), -3))
+
+
+class Depthwise(Block):
+    """Thin groups side by side in the lanes of vectors, by the block kernel."""
+
+    suits_any_platform = True
+
+    @classmethod
+    def variants(cls, problem: Problem, algebra: Algebra | None) -> Sequence[Backend]:
+        return [cls()] if problem.geometry.groups > 1 and _has_kernels(problem) else []
+
+    def cost(self, problem: Problem) -> float:
+        inputs, outputs, geometry = problem.inputs, problem.outputs, problem.geometry
+        copied = sum(channels for channels in (inputs, outputs) if channels > problem.n)
+        return _vectors(geometry.groups) * (geometry.taps * inputs * outputs + _COPY_COST * copied)
+
+    def apply(
+        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
+    ) -> jax.Array:
+        return epilogue(groups.convolve(x, weights.arrays[0], weights.n, geometry, self.precision))
 
 
 class Panels(Patches):

@@ -12,34 +12,36 @@ from jax.typing import DTypeLike
 
 from hyperjax.backends import autotuning
 from hyperjax.backends.base import Backend, Problem, Weights, default_device
-from hyperjax.backends.compiled import Native, Panels
+from hyperjax.backends.compiled import Depthwise, Native, Panels
+from hyperjax.backends.learned import FactoredRule
 from hyperjax.backends.tiled import Patches, Winograd
 from hyperjax.backends.xla import Block, Unexpanded
 from hyperjax.errors import UserError
 from hyperjax.native import library
 from hyperjax.native.convolution import in_panels
 from hyperjax.ops.block import Epilogue
+from hyperjax.ops.factors import PRODUCTS
 from hyperjax.ops.geometry import Axis, Geometry
 from hyperjax.ops.sharding import automatic, on_each_share
 
 
 class _Method(NamedTuple):
-    backend: type[Backend]
+    backends: list[type[Backend]]
     is_factored: bool | None  # With None, the backend's cost decides.
 
 
 # The methods that force a backend. "tuned" times them all.
 _FORCED = {
-    "block": _Method(Block, False),
-    "matmul": _Method(Patches, False),
-    "winograd": _Method(Winograd, False),
-    "factored": _Method(Patches, True),
-    "factored_winograd": _Method(Winograd, True),
-    "factored_conv": _Method(Block, True),
-    "native": _Method(Native, None),
+    "block": _Method([Block], False),
+    "matmul": _Method([Patches], False),
+    "winograd": _Method([Winograd], False),
+    "factored": _Method([Patches], True),
+    "factored_winograd": _Method([Winograd], True),
+    "factored_conv": _Method([Block], True),
+    "native": _Method([Native, Depthwise], None),
 }
 # "auto" finds the cheapest variant in each tier. It takes the first that `wins`, or else `Block`.
-_TIERS: list[list[type[Backend]]] = [[Unexpanded], [Native], [Patches, Winograd]]
+_TIERS: list[list[type[Backend]]] = [[Unexpanded], [Native, Depthwise], [Patches, Winograd]]
 
 METHODS = ("auto", "tuned", *_FORCED)
 # These leave the definition only on a CPU, where that was measured.
@@ -70,7 +72,9 @@ def choose(method: str, problem: Problem) -> Backend:
 
 
 def _forced(method: str, problem: Problem) -> Backend | None:
-    return _cheapest([_FORCED[method].backend], problem, _FORCED[method].is_factored)
+    if _FORCED[method].is_factored and problem.has_factorable_rule:
+        return FactoredRule()
+    return _cheapest(_FORCED[method].backends, problem, _FORCED[method].is_factored)
 
 
 def _cheapest(
@@ -86,7 +90,7 @@ def candidates(problem: Problem) -> list[str]:
     """A method for each distinct backend that is worth timing on the default device."""
     found: dict[Backend | None, str] = {}
     for method, row in _FORCED.items():
-        is_safe = problem.factorable() or not row.is_factored
+        is_safe = problem.factorable() or problem.has_factorable_rule or not row.is_factored
         if is_safe and (method not in AUTOMATIC or default_device().platform == "cpu"):
             found.setdefault(_forced(method, problem), method)
     return [method for backend, method in found.items() if backend]
@@ -108,8 +112,12 @@ class Product(NamedTuple):
         """``operands`` are the input, the rule and the kernel, which "tuned" times the like of."""
         require_method(method)
         is_factored = method in _FORCED and _FORCED[method].is_factored
-        if is_factored and not (problem.algebra and problem.algebra.factorisation):
-            raise ValueError(f"method={method!r} needs a fixed algebra that has a factorisation.")
+        has_factors = problem.algebra.factorisation if problem.algebra else problem.n in PRODUCTS
+        if is_factored and not has_factors:
+            raise ValueError(
+                f"method={method!r} needs an algebra that has a factorisation, or a learned rule "
+                f"of {min(PRODUCTS)} to {max(PRODUCTS)} components."
+            )
         block = Block(precision=problem.precision)
         if problem.needs_block or problem.geometry.is_symbolic:  # Tiles need to know the size.
             return cls(block, problem.geometry)

@@ -244,7 +244,8 @@ class Operands:
 
     def prepare(self, x: jax.Array, geometry: Geometry) -> Weights:
         """The weights, in the form that suits an input like ``x``, which has the result's type."""
-        chosen, tensor, kernel = self._linear(x.dtype, geometry.groups)._chosen(x, geometry)
+        linear = self._linear(x.dtype, geometry.groups)
+        chosen, tensor, kernel = linear._chosen(x, geometry, is_prepared=True)
         return chosen.prepare(tensor, kernel)
 
     def prepared_dense(self, x: jax.Array | jax.ShapeDtypeStruct) -> "PreparedDense":
@@ -274,7 +275,9 @@ class Operands:
         real = expanded(self.rule, jnp.asarray(self.kernel, dtype), groups)
         return dataclasses.replace(self, rule=Rule.of(REAL), kernel=real[None])
 
-    def _chosen(self, x: jax.Array, geometry: Geometry) -> tuple[Product, jax.Array, jax.Array]:
+    def _chosen(
+        self, x: jax.Array, geometry: Geometry, is_prepared: bool = False
+    ) -> tuple[Product, jax.Array, jax.Array]:
         """The product with ``x``, and its `typed` weights."""
         mask_shape = None if self.mask is None else (1, *np.shape(self.mask))[-self.kernel.ndim :]
         problem = Problem(
@@ -288,6 +291,7 @@ class Operands:
             mask_shape=mask_shape,
             precision=self.precision,
             needs_block=self.is_initializing or 0 in x.shape or jnp.iscomplexobj(x),
+            is_prepared=is_prepared,
         )
         tensor, kernel = self.typed(x.dtype)
         return Product.of(self.method, problem, x, tensor, kernel), tensor, kernel

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from hyperjax.native import library
-from hyperjax.native.layout import REAL_PRODUCT, Folding, as_arguments, describe
+from hyperjax.native.folding import Folding
+from hyperjax.native.layout import REAL_PRODUCT, as_arguments, describe, three_axes
 from hyperjax.native.primitive import Arrays, Shape, Weighted
 from hyperjax.ops import capsules
+from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.sharding import sharded_by_example
 
 # The kernel wants the dense layer's outputs in whole cache lines.
@@ -59,19 +61,20 @@ def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays
     images, kernel, bias, dense = (operand.astype(jnp.float32) for operand in operands)
     axes = capsules.primary_axes(images, kernel)
     (batch, *_, channels), outputs = images.shape, dense.shape[1]
-    folding = Folding(axes, channels)
+    folding = Folding(three_axes(Geometry(axes)), channels)
     # Every result reads all of its image, so no outlier has a window to keep to.
-    matrices, grids = as_arguments([describe(folding.folded_axes, REAL_PRODUCT, batch)])
+    folded = folding.folded_axes
+    matrices, grids = as_arguments([describe(folded, REAL_PRODUCT, batch)], folded)
 
     def padded(matrix: jax.Array) -> jax.Array:
         return jnp.pad(matrix, [(0, 0), (0, -outputs % _LINE)])
 
     def arranged(kernel: jax.Array, bias: jax.Array, dense: jax.Array) -> Arrays:
         by_pixel = padded(dense).reshape(axes[0].outputs, axes[1].outputs, len(bias), -1)
-        return [folding.kernel(kernel[None]), bias, by_pixel]
+        return [folding.kernel(kernel[None, None]), bias, by_pixel]
 
     weights, restore = jax.vjp(arranged, kernel, bias, dense)
-    given: list[Any] = [folding.input(images, 1), *weights]
+    given: list[Any] = [folding.input(images[:, None], 1), *weights]
     if gradient is None:
         shapes: list[Shape] = [(batch, weights[2].shape[-1])]
         return [library.call("dense_primary", shapes, given + matrices, **grids)[0][:, :outputs]]

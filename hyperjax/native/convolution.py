@@ -17,7 +17,15 @@ from jax.typing import ArrayLike
 
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.native import library
-from hyperjax.native.layout import REAL_PRODUCT, Folding, Layout, as_arguments, describe
+from hyperjax.native.folding import Folding
+from hyperjax.native.layout import (
+    REAL_PRODUCT,
+    Layout,
+    as_arguments,
+    describe,
+    three_axes,
+    with_three_axes,
+)
 from hyperjax.native.primitive import (
     Arrays,
     Bilinear,
@@ -30,7 +38,7 @@ from hyperjax.native.primitive import (
 )
 from hyperjax.ops import block
 from hyperjax.ops.block import Epilogue
-from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.winograd import LOCAL_TILE, has_masked_tap
 
 _PANEL = 32  # `kPanel` in the kernels.
@@ -38,10 +46,11 @@ _PANEL = 32  # `kPanel` in the kernels.
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """A product over up to two axes, whose kernel has the shape ``(n, *window, inputs, outputs)``.
+    """A product over up to three axes, by a kernel of the shape ``(n, *window, inputs, outputs)``.
 
     With an ``algebra``, which is `REAL` or has a factorisation, its weights are the kernel alone.
     Without one, they are the kernel and a rule. A tile has up to ``largest_tile`` outputs a side.
+    The output and the input's gradient try to factorise a rule into ``products``, unless that is 0.
     """
 
     geometry: Geometry
@@ -49,6 +58,7 @@ class Convolution:
     kernel_shape: Shape
     precision: lax.PrecisionLike
     largest_tile: int
+    products: int = 0
 
     def __call__(self, x: jax.Array, weights: Arrays, epilogue: Epilogue) -> jax.Array:
         """The product and its ``epilogue``, in one pass if that has a scale or a shift."""
@@ -101,7 +111,8 @@ class Convolution:
         # Folding would hide a masked tap from the kernel.
         is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
         operands = [given, is_masked, *self._kernel_and_rule(weights), *_flat_terms(terms)]
-        return self._call(wanted, images, operands, transposed=transposed, relu=relu)
+        options = {"transposed": transposed, "relu": relu, "products": self.products}
+        return self._call(wanted, images, operands, **options)
 
     def weight_gradients(self, x: jax.Array, gradient: jax.Array, weights: Arrays = ()) -> Arrays:
         """Only a rule's gradient needs the ``weights``."""
@@ -110,12 +121,11 @@ class Convolution:
 
     @property
     def _folding(self) -> Folding:
-        down, across = (Axis(1, 1), Axis(1, 1), *self.geometry.axes)[-2:]
-        return Folding((down, across), self.kernel_shape[-2])
+        return Folding(three_axes(self.geometry), self.kernel_shape[-2])
 
     def _fold(self, name: str, array: jax.Array) -> jax.Array:
-        """An array as the kernels take it: with two spatial axes, and a long window folded."""
-        array = jnp.expand_dims(array, range(1, 3 - len(self.geometry.axes)))
+        """An array as the kernels take it: with three spatial axes, and a long window folded."""
+        array = with_three_axes(array, self.geometry)
         if name == "input":
             return self._folding.input(array, self.kernel_shape[0])
         return self._folding.kernel(array) if name == "kernel" else array
@@ -124,12 +134,14 @@ class Convolution:
         kernel = self._fold("kernel", weights[0]) if weights else library.absent(5)
         return [kernel, library.absent(3) if self.algebra else weights[1]]
 
-    def _layouts(self, batch: int) -> list[Layout]:
+    def _layouts(self, batch: int, transposed: bool) -> list[Layout]:
         """The fastest and, unless it has one output a tile, those for outliers and for masks."""
         product = (self.algebra and self.algebra.factorisation) or REAL_PRODUCT
-        up_to = functools.partial(describe, self._folding.folded_axes, product, batch)
+        up_to = functools.partial(
+            describe, self._folding.folded_axes, product, batch, transposed=transposed
+        )
         fast = up_to(self.largest_tile)
-        return [fast] if max(fast.tiles) == 1 else [fast, up_to(LOCAL_TILE), up_to(1)]
+        return [fast, up_to(LOCAL_TILE), up_to(1)] if fast.has_large_tiles else [fast]
 
     def _call(self, wanted: str, images: jax.Array, operands: list[Any], **options: Any) -> Arrays:
         fold = functools.partial(self._fold, wanted)
@@ -137,10 +149,10 @@ class Convolution:
         shapes = [jax.eval_shape(fold, result).shape]
         if wanted == "kernel" and not self.algebra:
             shapes.append(3 * self.kernel_shape[:1])
-        layouts = self._layouts(len(images))
+        axes = self._folding.folded_axes
         if wanted == "input":
-            layouts = [layout.transposed() for layout in layouts]
-        matrices, grids = as_arguments(layouts)
+            axes = tuple(axis.transposed() for axis in axes)
+        matrices, grids = as_arguments(self._layouts(len(images), wanted == "input"), axes)
         name = "kernel_gradient" if wanted == "kernel" else "convolve"
         found, *rule_gradient = library.call(name, shapes, operands + matrices, **grids, **options)
         return [*jax.linear_transpose(fold, result)(found), *rule_gradient]

@@ -13,80 +13,132 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from hyperjax.algebra import Factorisation
-from hyperjax.ops.geometry import Axis
-from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS, Tiling, toom_cook
+from hyperjax.ops.geometry import Axis, Geometry
+from hyperjax.ops.winograd import LOCAL_TILE, MOST_POINTS, toom_cook
 
 REAL_PRODUCT = Factorisation(np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1)))
 # Symmetric points leave more zeros in the transforms, which the kernels skip.
 _SYMMETRIC_POINTS = (0.0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))
 # A longer run of taps would leave too few outputs in a tile, and is cut into short ones.
-_LONGEST_RUN, _SHORT_RUN = 5, 3
+_LONGEST_RUN, SHORT_RUN = 5, 3
 # Transforming a kernel costs about as much as multiplying this many tiles by it.
 _KERNEL_COST = 6
-_THIN = 8
+# Tiles that overlap in the result are added up, by one thread for each image.
+_OVERLAP_COST, _OVERLAP_COST_FOR_FEW, _FEW_IMAGES = 1.05, 2, 8
+
+Axes = tuple[Axis, ...]  # Depth, down and across.
 
 
-class Side(NamedTuple):
-    """The input or the output of a convolution.
+class Grid(NamedTuple):
+    """The tiles along an axis, as in ``kernels/tiles.h``."""
+
+    used: range
+    span: int
+    pitch: int
+    tiles: int
+    start: int
+    step: int
+    phases: int
+    phase_step: int
+
+
+class Cut(NamedTuple):
+    """An axis in tiles, each with ``tile`` results of every run of taps.
 
     Attributes:
-        matrices: From pixels to points, down and across, and from components to products.
-        grid: The tiles, their first pixel and their step, down and then across.
+        transforms: From the taps and the source's slots to the points, and on to the target's.
+        overlaps: Whether the tiles abut in the source and overlap in the target, not the reverse.
     """
 
-    matrices: tuple[np.ndarray, ...]
-    grid: list[tuple[int, int, int]]
+    transforms: Factorisation
+    source: Grid
+    target: Grid
+    tile: int
+    overlaps: bool = False
+
+    def transposed(self) -> "Cut":
+        """That of the input's gradient, by the same products."""
+        transforms = _transposed(self.transforms)
+        return Cut(transforms, self.target, self.source, self.tile, not self.overlaps)
 
 
 class Layout(NamedTuple):
-    """``kernel`` holds the matrices that take taps to points, and components to products."""
+    cuts: tuple[Cut, ...]
+    algebra: Factorisation
 
-    input: Side
-    output: Side
-    kernel: tuple[np.ndarray, ...]
-    tiles: tuple[int, ...]
+    @property
+    def has_large_tiles(self) -> bool:
+        return any(cut.tile > 1 for cut in self.cuts)
 
-    def transposed(self) -> "Layout":
-        """That of the input's gradient."""
-        return self._replace(input=self.output, output=self.input)
+    def matrices(self) -> list[np.ndarray]:
+        """For the source, the target and the kernel: one down, one across, and the algebra's."""
+        depth, down, across = (cut.transforms for cut in self.cuts)
+        parts = Factorisation(*map(np.kron, depth, down)), across, _normalised(self.algebra)
+        return [
+            *(p.inputs for p in parts),
+            *(p.outputs.T for p in parts),
+            *(p.weights for p in parts),
+        ]
+
+    def grids(self) -> list[tuple[int, ...]]:
+        grids = [*(cut.source for cut in self.cuts), *(cut.target for cut in self.cuts)]
+        return [(grid.used.start, grid.used.stop, *grid[1:]) for grid in grids]
 
 
-def as_arguments(layouts: Sequence[Layout]) -> tuple[list[np.ndarray], dict[str, Any]]:
-    """A kernel's last operands, and its attributes."""
-    matrices = [[*each.input.matrices, *each.output.matrices, *each.kernel] for each in layouts]
-    grids = {
-        "source": np.array([each.input.grid for each in layouts], np.int64).ravel(),
-        "target": np.array([each.output.grid for each in layouts], np.int64).ravel(),
-    }
-    return list(itertools.chain(*matrices)), grids
+def three_axes(geometry: Geometry) -> Axes:
+    return (*3 * [Axis(1, 1)], *geometry.axes)[-3:]
+
+
+def with_three_axes(array: jax.Array, geometry: Geometry) -> jax.Array:
+    """Images or a kernel, whose spatial axes follow the first."""
+    return jnp.expand_dims(array, range(1, 4 - len(geometry.axes)))
+
+
+def windows(axes: Axes) -> np.ndarray:
+    """The attribute from which a handler reads its ``Axes``."""
+    fields = [(a.window, a.stride, a.padding[0], a.dilation, a.input_dilation) for a in axes]
+    return np.array(fields, np.int64).ravel()
+
+
+def as_arguments(layouts: Sequence[Layout], axes: Axes) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A kernel's last operands, and its attributes. ``axes`` lead from the source to the target."""
+    grids = np.array([layout.grids() for layout in layouts], np.int64).ravel()
+    matrices = [matrix for layout in layouts for matrix in layout.matrices()]
+    return matrices, {"grids": grids, "windows": windows(axes)}
 
 
 def describe(
-    axes: tuple[Axis, Axis], algebra: Factorisation, batch: int, largest_tile: int = MOST_POINTS
+    axes: Axes,
+    algebra: Factorisation,
+    batch: int,
+    largest_tile: int = MOST_POINTS,
+    transposed: bool = False,
 ) -> Layout:
-    """The layout with the fewest multiplications."""
+    """The layout with the fewest multiplications, for the product or for its input's gradient."""
 
-    def transforms(tiling: Tiling) -> Factorisation:
-        return _transforms(tiling.axis.window, tiling.axis.stride, tiling.tile)
+    def cost(cuts: tuple[Cut, ...]) -> float:
+        points = math.prod(len(cut.transforms.weights) for cut in cuts)
+        work = points * (batch * math.prod(cut.source.tiles for cut in cuts) + _KERNEL_COST)
+        overlap_cost = _OVERLAP_COST_FOR_FEW if batch < _FEW_IMAGES else _OVERLAP_COST
+        return work * (overlap_cost if any(cut.overlaps for cut in cuts) else 1)
 
-    def cost(tilings: tuple[Tiling, ...]) -> int:
-        points = math.prod(len(transforms(tiling).weights) for tiling in tilings)
-        return points * (batch * math.prod(tiling.tiles for tiling in tilings) + _KERNEL_COST)
+    # The depth and the height have one transform, whose terms multiply with the depth's tile.
+    largest = min(largest_tile, LOCAL_TILE), largest_tile, largest_tile
+    choices = map(functools.partial(_cuts, transposed=transposed), axes, largest)
+    cuts = min(itertools.product(*choices), key=cost)
+    return Layout(cuts, _transposed(algebra) if transposed else algebra)
 
-    tilings = min(itertools.product(*(_tilings(axis, largest_tile) for axis in axes)), key=cost)
-    down, across = map(transforms, tilings)
-    input_grid = [(t.tiles, -t.axis.padding[0], t.tile * t.axis.stride) for t in tilings]
-    output_grid = [(t.tiles, 0, t.tile) for t in tilings]
-    weights, inputs, outputs = _normalised(algebra)
-    return Layout(
-        Side((down.inputs, across.inputs, inputs), input_grid),
-        Side((down.outputs.T, across.outputs.T, outputs.T), output_grid),
-        (down.weights, across.weights, weights),
-        tuple(tiling.tile for tiling in tilings),
-    )
+
+def run_length(window: int, stride: int) -> int:
+    """The taps in a run. They lie a stride apart, and so are a convolution with stride 1."""
+    in_phase = math.ceil(window / stride)
+    return SHORT_RUN if in_phase > _LONGEST_RUN else in_phase
+
+
+def _transposed(product: Factorisation) -> Factorisation:
+    return Factorisation(product.weights, product.outputs.T, product.inputs.T)
 
 
 def _normalised(algebra: Factorisation) -> Factorisation:
@@ -101,114 +153,81 @@ def _normalised(algebra: Factorisation) -> Factorisation:
     return Factorisation(weights, algebra.inputs / into, algebra.outputs / out_of.T)
 
 
-def _runs(window: int, stride: int) -> list[range]:
-    """Runs of taps a stride apart. Each is a convolution with stride 1 of every such pixel."""
-    phases = [range(first, window, stride) for first in range(stride)]
-    size = _SHORT_RUN if len(phases[0]) > _LONGEST_RUN else _LONGEST_RUN
-    return [taps[start : start + size] for taps in phases for start in range(0, len(taps), size)]
-
-
-def _tilings(axis: Axis, largest: int) -> list[Tiling]:
-    longest = len(_runs(axis.window, axis.stride)[0])
-    sizes = range(1, 1 + min(largest, 1 if longest == 1 else MOST_POINTS - longest + 1))
-    # Half a local tile would read pixels past the last window, for the kernel's gradient.
-    end = (axis.outputs - 1) * axis.stride + axis.window - axis.padding[0]
-    overreaches = axis.outputs % LOCAL_TILE and end < axis.size
-    return [Tiling(axis, size) for size in sizes if not (size == LOCAL_TILE and overreaches)]
-
-
-@functools.lru_cache(64)
-def _transforms(window: int, stride: int, tile: int) -> Factorisation:
-    """Winograd's transforms for each run of taps, one below another."""
-    taps, pixels = np.eye(window), np.eye((tile - 1) * stride + window)
-    weights, inputs, outputs = [], [], []
-    for run in _runs(window, stride):
-        points = tile + len(run) - 1
-        if tile == 1:
-            each = Factorisation(np.eye(points), np.eye(points), np.ones((1, points)))
-        elif len(run) == 1:
-            each = Factorisation(np.ones((points, 1)), np.eye(points), np.eye(points))
-        elif points <= len(_SYMMETRIC_POINTS) + 1:
-            each = toom_cook(tile, len(run), _SYMMETRIC_POINTS)
-        else:
-            each = toom_cook(tile, len(run))
-        weights.append(each.weights @ taps[run])
-        inputs.append(each.inputs @ pixels[run.start :: run.step][:points])
-        outputs.append(each.outputs)
-    # Rounding removes what inverting a matrix left in place of zeros.
-    return Factorisation(np.vstack(weights), np.vstack(inputs).round(12), np.hstack(outputs))
-
-
-class Folding(NamedTuple):
-    """Reads a long window as a short one over more channels: 9×9 as nine of 3×3.
-
-    With an image's one or three channels, products would be too thin to be worth their transforms.
-    So each run of taps gets a shifted copy of the input.
-    """
-
-    axes: tuple[Axis, Axis]
-    channels: int  # The input's, in one component.
-
-    @property
-    def runs(self) -> list[list[range]]:
-        """Those of each axis. An unfolded one has none."""
-        return [folded_runs(axis, self.channels) for axis in self.axes]
-
-    @property
-    def folded_axes(self) -> tuple[Axis, Axis]:
-        down, across = (
-            Axis(axis.outputs + len(runs[0]) - 1, len(runs[0])) if runs else axis
-            for axis, runs in zip(self.axes, self.runs, strict=True)
-        )
-        return down, across
-
-    def input(self, x: jax.Array, n: int) -> jax.Array:
-        x = x.reshape(*x.shape[:3], n, -1)
-        for index, (axis, folded) in enumerate(zip(self.axes, self.folded_axes, strict=True)):
-            x = _copies(x, index + 1, self.runs[index], axis.padding[0], folded.size)
-        return x.reshape(*x.shape[:3], -1)
-
-    def kernel(self, kernel: jax.Array) -> jax.Array:
-        for index, runs in enumerate(self.runs):
-            kernel = _taps_to_channels(kernel, index + 1, runs)
-        return kernel
-
-
-def folded_runs(axis: Axis, channels: int) -> list[range]:
-    """The runs of a `Folding`, which have one length.
-
-    A short one takes in taps of the run before it. Taps past the window would let a NaN through.
-    """
-    runs = _runs(axis.window, axis.stride)
-    if axis.window <= _SHORT_RUN or len(runs) == 1 or channels > _THIN:
-        return []
-    length = min(len(runs[0]), max(1, axis.window // axis.stride))
-    phases = [range(first, axis.window, axis.stride) for first in range(axis.stride)]
+def _cuts(axis: Axis, largest: int, transposed: bool) -> list[Cut]:
+    """Tiles abut either in the output or in the input. The smaller of the two needs fewer."""
+    found = _abutting_outputs(axis, largest)
+    for cut in _abutting_outputs(axis.transposed(), largest):
+        flipped = cut.transforms._replace(weights=cut.transforms.weights[:, ::-1])
+        found.append(cut._replace(transforms=flipped).transposed())
+    if transposed:
+        found = [cut.transposed() for cut in found]
+    # With no rounding to keep from the pixels that no window reaches, the tiles may write them too.
+    whole = range(axis.size if transposed else axis.outputs)
     return [
-        taps[: start + length][-length:] for taps in phases for start in range(0, len(taps), length)
+        cut._replace(target=cut.target._replace(used=whole)) if cut.tile == 1 else cut
+        for cut in found
     ]
 
 
-def _copies(x: jax.Array, axis: int, runs: list[range], before: int, size: int) -> jax.Array:
-    """``size`` pixels along ``axis`` from the start of each run, side by side in the channels."""
-    if not runs:
-        return x
-    stride = runs[0].step
-    end = max(run.start for run in runs) + size * stride
-    edges = [(0, 0, 0)] * x.ndim
-    edges[axis] = (before, end - before - x.shape[axis], 0)
-    padded = lax.pad(x, x.dtype.type(0), edges)
-    ends = [(run.start, run.start + size * stride) for run in runs]
-    return jnp.concatenate([lax.slice_in_dim(padded, *each, stride, axis) for each in ends], -1)
+def _abutting_outputs(axis: Axis, largest: int) -> list[Cut]:
+    """One for each size of tile. ``axis`` has a stride or a dilated input, but not both."""
+    stride, dilation, holes = axis.stride, axis.dilation, axis.input_dilation
+    used = axis.reached, axis.transposed().reached
+    if holes > 1:  # A tile has outputs of each phase of the holes, which meet different taps.
+        pitch, plain, start = 1, axis, 0
+    else:  # Outputs that are a dilation apart are a plain convolution of every such pixel.
+        plain = Axis(0, axis.window, stride // math.gcd(stride, dilation))
+        pitch, start = dilation, -axis.padding[0]
+    length = run_length(axis.window, plain.stride * holes)
+    most = 1 if length == 1 or plain.dilation > 1 else min(largest, MOST_POINTS - length + 1)
+
+    def cut(tile: int) -> Cut:
+        transforms, first = _transforms(plain._replace(size=0), tile)
+        phases = 1 if tile == 1 else dilation // math.gcd(stride, dilation)
+        spans = transforms.inputs.shape[1], len(transforms.outputs)
+        tiles = phases * math.ceil(axis.outputs / (phases * spans[1]))
+        steps = tile * stride * phases, phases, stride if phases > 1 else 1
+        source = Grid(used[0], spans[0], pitch, tiles, start + first, *steps)
+        target = Grid(used[1], spans[1], phases, tiles, 0, phases * spans[1], phases, 1)
+        return Cut(transforms, source, target, tile)
+
+    return [cut(tile) for tile in range(1, most + 1)]
 
 
-def _taps_to_channels(kernel: jax.Array, axis: int, runs: list[range]) -> jax.Array:
-    """The kernel for `_copies`. A tap that two runs hold is zero in the second."""
-    if not runs:
-        return kernel
-    taps = np.array(runs)
-    first = np.unique(taps, return_index=True)[1]
-    once = np.full(taps.shape, kernel.shape[axis])
-    once.flat[first] = taps.flat[first]
-    by_run = jnp.take(kernel, once, axis, mode="fill", fill_value=0)
-    return lax.collapse(jnp.moveaxis(by_run, axis, 3), 3, 5)
+@functools.lru_cache(256)
+def _transforms(axis: Axis, tile: int) -> tuple[Factorisation, int]:
+    """Winograd's transforms for each run of taps, one below another, and the first pixel read."""
+    holes, step = axis.input_dilation, axis.stride * axis.input_dilation
+    length = run_length(axis.window, step)
+    runs = []  # The first output, the first pixel and the taps of each.
+    for output, phase in itertools.product(range(holes), range(step)):
+        taps = range(phase, axis.window, step)
+        for run in (taps[start : start + length] for start in range(0, len(taps), length)):
+            pixel, hole = divmod(output + run.start * axis.dilation - axis.padding[0], holes)
+            if not hole:
+                runs.append((output, pixel, run))
+
+    first, apart = min(pixel for _, pixel, _ in runs), axis.stride * axis.dilation
+    last = max(pixel + (tile + len(run) - 2) * apart for _, pixel, run in runs)
+    points = sum(tile + len(run) - 1 for *_, run in runs)
+    weights, inputs = np.zeros((points, axis.window)), np.zeros((points, last - first + 1))
+    outputs, rows = np.zeros((tile * holes, points)), slice(0, 0)
+    for output, pixel, run in runs:
+        each = _winograd(tile, len(run))
+        rows = slice(rows.stop, rows.stop + len(each.inputs))
+        weights[rows, run] = each.weights
+        inputs[rows, pixel - first + apart * np.arange(len(each.inputs))] = each.inputs
+        outputs[output::holes, rows] = each.outputs
+    return Factorisation(weights, inputs, outputs), first
+
+
+def _winograd(tile: int, taps: int) -> Factorisation:
+    points = tile + taps - 1
+    if tile == 1:
+        return Factorisation(np.eye(points), np.eye(points), np.ones((1, points)))
+    if taps == 1:
+        return Factorisation(np.ones((points, 1)), np.eye(points), np.eye(points))
+    has_enough = points <= len(_SYMMETRIC_POINTS) + 1
+    found = toom_cook(tile, taps, _SYMMETRIC_POINTS) if has_enough else toom_cook(tile, taps)
+    # Rounding removes what inverting a matrix left in place of zeros.
+    return found._replace(inputs=found.inputs.round(12))

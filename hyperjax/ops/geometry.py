@@ -21,9 +21,27 @@ class Axis(NamedTuple):
         return 0 if self.size == 0 else (self.size - 1) * self.input_dilation + 1
 
     @property
+    def span(self) -> int:
+        """From the first tap to the last, with the holes of a dilated kernel."""
+        return (self.window - 1) * self.dilation + 1
+
+    @property
     def outputs(self) -> int:
-        padded = self.extent + sum(self.padding)
-        return (padded - (self.window - 1) * self.dilation - 1) // self.stride + 1
+        return (self.extent + sum(self.padding) - self.span) // self.stride + 1
+
+    @property
+    def reached(self) -> range:
+        """From the first pixel that a window reaches to the last."""
+        first, step = -self.padding[0], self.input_dilation
+        last = first + (self.outputs - 1) * self.stride + self.span - 1
+        return range(max(0, math.ceil(first / step)), min(self.size, last // step + 1))
+
+    def transposed(self) -> "Axis":
+        """The convolution that gives the input's gradient from the output's, with flipped taps."""
+        before = self.span - 1 - self.padding[0]
+        after = self.extent + self.padding[0] - (self.outputs - 1) * self.stride - 1
+        steps = self.dilation, self.stride
+        return Axis(self.outputs, self.window, self.input_dilation, (before, after), *steps)
 
 
 class Geometry(NamedTuple):
@@ -54,7 +72,7 @@ class Geometry(NamedTuple):
         """
         if len(self.axes) == 1:
             (axis,) = self.axes
-            return not any(axis.padding) or max(axis.padding) >= axis.window - 1
+            return not any(axis.padding) or max(axis.padding) >= axis.span - 1
         return any(0 == axis.padding[1] < axis.window - 1 <= axis.padding[0] for axis in self.axes)
 
     @property

@@ -3,6 +3,7 @@
 //
 //   check_kernels [cases]
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdio>
 #include <future>
@@ -14,7 +15,9 @@
 #include <vector>
 
 #include "convolution.h"
+#include "factors.h"
 #include "few_rows.h"
+#include "grouped.h"
 #include "outliers.h"
 #include "primary.h"
 #include "routing.h"
@@ -62,25 +65,40 @@ struct Term {
   double coefficient;
 };
 
-// An array's three matrices, with the sizes, starts and steps of its rows and columns.
+// An array's three matrices, and its tiles along each axis.
 struct Side {
   Matrix down, across, algebra;
-  Index size[2], start[2], step[2], channels;
+  std::array<Grid, 3> grids;
+  Index channels;
 
-  Index image_size() const { return size[0] * size[1] * algebra.columns * channels; }
+  Index pixels() const { return grids[0].size * grids[1].size * grids[2].size; }
+  Index image_size() const { return pixels() * algebra.columns * channels; }
+  Index in_image() const { return grids[0].tiles * grids[1].tiles * grids[2].tiles; }
+
+  // The pixel of an image that is in a tile's slot, or -1.
+  Index pixel(Index tile, Index slot) const {
+    Index found = 0, stride = 1;
+    for (int axis = 2; axis >= 0; --axis) {
+      const Grid& g = grids[axis];
+      const Index own = tile % g.tiles;
+      const Index at = g.start + own / g.phases * g.step + own % g.phases * g.phase_step +
+                       slot % g.span * g.pitch;
+      if (at < g.used.begin || at >= g.used.end) return -1;
+      found += at * stride;
+      stride *= g.size, tile /= g.tiles, slot /= g.span;
+    }
+    return found;
+  }
 
   // What makes up the operand at one tile, point and product. A kernel is one tile of one image.
-  std::vector<Term> terms(Index image, Index y, Index x, Index point, Index product,
-                          bool is_kernel = false) const {
+  std::vector<Term> terms(Index tile, Index point, Index product, bool is_kernel = false) const {
     std::vector<Term> found;
     for (Index i = 0; i < down.columns; ++i) {
       for (Index j = 0; j < across.columns; ++j) {
-        const Index row = start[0] + y * step[0] + i, column = start[1] + x * step[1] + j;
-        if (row < 0 || row >= size[0] || column < 0 || column >= size[1]) continue;
-        for (Index c = 0; c < algebra.columns; ++c) {
-          const Index place = is_kernel ? (c * size[0] + row) * size[1] + column
-                                        : (row * size[1] + column) * algebra.columns + c;
-          found.push_back({image * image_size() + place * channels,
+        const Index at = pixel(tile, i * across.columns + j);
+        for (Index c = 0; at >= 0 && c < algebra.columns; ++c) {
+          const Index place = is_kernel ? c * pixels() + at : at * algebra.columns + c;
+          found.push_back({tile / in_image() * image_size() + place * channels,
                            1. * down.at(point / across.rows, i) *
                                across.at(point % across.rows, j) * algebra.at(product, c)});
         }
@@ -90,34 +108,55 @@ struct Side {
   }
 };
 
+// Tiles that may overlap, leave gaps, and lie outside the image.
+Grid any_grid(Index span, Index tiles, Index phases, Index most_size) {
+  const Index size = between(1, most_size);
+  const Range used{between(0, 5) == 0, size - (between(0, 5) == 0)};
+  return {size,          used,   span,
+          between(1, 2), tiles,  between(-most_size / 3, most_size / 9),
+          between(1, 4), phases, between(1, 2)};
+}
+
+Grid partition(Index span, Index tiles, Index phases) {
+  const Index size = tiles * span - between(0, span - 1);
+  return {size, {0, size}, span, phases, tiles, 0, span * phases, phases, 1};
+}
+
 struct Case {
-  Index batch, tiles[2];
+  Index batch;
   Side input, output, kernel;
 
-  static Case random(bool is_real) {
+  // The primary capsules take a real convolution of flat images, with all of its outputs.
+  static Case random(bool is_real, bool is_primary = false) {
     const auto channels = [] {
       return between(0, 2) ? between(1, 40) : between(0, 9) ? between(1, 140) : 256;
     };
     const bool is_plain = between(0, 5) == 0;  // One real matrix, if there is one component.
     const bool is_small = is_real && between(0, 5) == 0;  // So that a batch can be large.
+    const Index depth = is_primary || between(0, 2) ? 1 : 2;
     const Index n = is_real || between(0, 2) == 0 ? 1 : between(1, 4);
     const Index products = n == 1 ? 1 : between(1, 5);
-    const Index points[] = {is_plain ? 1 : between(1, 3), is_plain ? 1 : between(1, 3)};
-    Case made{
-        is_small ? between(30, 140) : between(1, 3), {between(1, 3), between(1, 3)}, {}, {}, {}};
+    const auto up_to = [is_plain](Index most) { return is_plain ? 1 : between(1, most); };
+    const Index points[] = {up_to(3), up_to(3)}, phases[] = {1, between(1, 2), between(1, 2)};
+    const Index tiles[] = {between(1, depth), phases[1] * between(1, 3 / phases[1]),
+                           phases[2] * between(1, 3 / phases[2])};
+    Case made{is_small ? between(30, 140) : between(1, 3), {}, {}, {}};
     for (Side* side : {&made.input, &made.output, &made.kernel}) {
-      const Index span[] = {is_plain ? 1 : between(1, 3), is_plain ? 1 : between(1, 4)};
-      side->down = Matrix::random(points[0], span[0]);
-      side->across = Matrix::random(points[1], span[1]);
+      const Index span[] = {up_to(depth), up_to(3), up_to(4)};
+      side->down = Matrix::random(points[0], span[0] * span[1]);
+      side->across = Matrix::random(points[1], span[2]);
       side->algebra = is_real ? Matrix{1, 1, {1}} : Matrix::random(products, n);
       side->channels = is_small ? between(1, 5) : channels();
-      for (int axis : {0, 1}) {
-        const bool overlaps = side == &made.input;
-        side->start[axis] = overlaps ? between(-3, 1) : 0;
-        side->step[axis] = overlaps ? between(1, 4) : span[axis];
-        side->size[axis] = overlaps ? between(1, 9) : made.tiles[axis] * span[axis];
-        if (side == &made.output) side->size[axis] -= between(0, span[axis] - 1);
-        if (side == &made.kernel) side->size[axis] = span[axis];
+      for (int axis : {0, 1, 2}) {
+        Grid& grid = side->grids[axis];
+        if (side == &made.kernel) {
+          grid = {span[axis], {0, span[axis]}, span[axis]};
+        } else if (side == &made.input && (axis || depth > 1)) {
+          grid = any_grid(span[axis], tiles[axis], phases[axis], axis ? 9 : 3);
+        } else {
+          grid = partition(span[axis], tiles[axis], phases[axis]);
+          if (!is_primary && between(0, 9) == 0) --grid.used.end;
+        }
       }
     }
     made.kernel.channels = made.input.channels * made.output.channels;
@@ -127,8 +166,9 @@ struct Case {
   Convolution convolution(bool transposed = false) const {
     const auto tiled = [&](const Side& side) {
       return Tiles{batch,
-                   {side.down.transform(), side.size[0], tiles[0], side.start[0], side.step[0]},
-                   {side.across.transform(), side.size[1], tiles[1], side.start[1], side.step[1]},
+                   side.grids,
+                   side.down.transform(),
+                   side.across.transform(),
                    side.algebra.transform(),
                    side.channels};
     };
@@ -139,6 +179,11 @@ struct Case {
              from.channels, to.channels, transposed}};
   }
 };
+
+Axis random_axis(Index size, Index outputs) {
+  return {size,           outputs,       between(1, 3), between(1, 2),
+          between(-1, 3), between(1, 2), between(1, 2)};
+}
 
 // The derivatives of Σ x · w · y, summed over all tiles, points and products, by each array.
 struct Derivatives {
@@ -164,13 +209,12 @@ Derivatives by_definition(const Case& c, const Floats& x, const Floats& w, const
   const Index inputs = c.input.channels, outputs = c.output.channels;
   for (Index point = 0; point < c.input.down.rows * c.input.across.rows; ++point) {
     for (Index product = 0; product < c.input.algebra.rows; ++product) {
-      const auto taps = c.kernel.terms(0, 0, 0, point, product, true);
+      const auto taps = c.kernel.terms(0, point, product, true);
       const Doubles u = read(taps, w, inputs * outputs);
       Doubles du(u.size());
-      for (Index tile = 0; tile < c.batch * c.tiles[0] * c.tiles[1]; ++tile) {
-        const Index image = tile / c.tiles[1] / c.tiles[0], row = tile / c.tiles[1] % c.tiles[0];
-        const auto from = c.input.terms(image, row, tile % c.tiles[1], point, product);
-        const auto to = c.output.terms(image, row, tile % c.tiles[1], point, product);
+      for (Index tile = 0; tile < c.batch * c.input.in_image(); ++tile) {
+        const auto from = c.input.terms(tile, point, product);
+        const auto to = c.output.terms(tile, point, product);
         const Doubles v = read(from, x, inputs), m = read(to, y, outputs);
         Doubles dv(inputs), dm(outputs);
         for (Index i = 0; i < inputs; ++i) {
@@ -257,7 +301,14 @@ void check_convolution() {
 void check_passes() {
   Case c = Case::random(false);
   c.batch = between(1, 5);
-  for (int axis : {0, 1}) c.input.step[axis] = c.output.step[axis] * between(1, 2);
+  const auto divide = [](const Threads& threads, const Convolution& conv, const float* source,
+                         bool for_kernel_gradient) {
+    Axes axes;
+    for (int i = 0; i < 3; ++i)
+      axes[i] = {
+          conv.source.grids[i].size, conv.target.grids[i].size, 3, 1, 1, 1 + i % 2, 1 + i / 2};
+    return divide_images(threads, axes, conv, conv, source, for_kernel_gradient);
+  };
   Floats x = random_floats(c.batch * c.input.image_size());
   Floats y = random_floats(c.batch * c.output.image_size());
   const Floats w = random_floats(c.kernel.image_size());
@@ -273,7 +324,7 @@ void check_passes() {
     const float* source = (transposed ? y : x).data();
     check("a product in passes", transposed ? expected.x : expected.y, [&](const Threads& threads) {
       Floats found = unwritten((transposed ? x : y).size());
-      for (const Pass& pass : divide_images(threads, conv, conv, source, false)) {
+      for (const Pass& pass : divide(threads, conv, source, false)) {
         convolve(threads, pass.convolution, pass.schedule, source, w.data(), {}, found.data());
       }
       return found;
@@ -281,7 +332,7 @@ void check_passes() {
   }
   check("a kernel's gradient in passes", expected.w, [&](const Threads& threads) {
     Floats found = unwritten(w.size());
-    const auto passes = divide_images(threads, c.convolution(), c.convolution(), x.data(), true);
+    const auto passes = divide(threads, c.convolution(), x.data(), true);
     kernel_gradient(threads, passes, x.data(), y.data(), {found.data()});
     return found;
   });
@@ -310,7 +361,7 @@ void check_rule() {
   const Index n = between(1, 4);
   Case c = Case::random(true);
   const Index rows = divide_up(c.input.channels, n), columns = divide_up(c.output.channels, n);
-  const Index taps = c.kernel.size[0] * c.kernel.size[1];
+  const Index taps = c.kernel.pixels();
   c.input.channels = n * rows;
   c.output.channels = n * columns;
   c.kernel.channels = n * rows * n * columns;
@@ -356,6 +407,71 @@ void check_rule() {
   }
 }
 
+void check_factors() {
+  const Index n = between(2, 4);
+  const Floats rule = random_floats(n * n * n);
+  auto beside =
+      std::async(std::launch::async, [&] { return factorise(rule.data(), n, 2 * n - 1); });
+  const auto found = factorise(rule.data(), n, 2 * n - 1);
+  if (found.has_value() != beside.get().has_value()) throw std::runtime_error("two solves differ");
+  if (!found) return;
+  check("a rule's factors", Doubles(rule.begin(), rule.end()), [&](const Threads&) {
+    const Factors factors = *factorise(rule.data(), n, 2 * n - 1);
+    Floats composed(rule.size());
+    for (Index i = 0; i < factors.products * n * n * n; ++i) {
+      const Index k = i / (n * n * n) * n;
+      composed[i % rule.size()] += factors.weights[k + i / (n * n) % n] *
+                                   factors.outputs[k + i / n % n] * factors.inputs[k + i % n];
+    }
+    return composed;
+  });
+}
+
+void check_groups() {
+  const Axes axes{between(0, 1) ? Axis() : random_axis(between(1, 3), between(1, 2)),
+                  random_axis(between(1, 6), between(1, 5)),
+                  random_axis(between(1, 9), between(1, 9))};
+  const Grouped conv{between(1, 3), axes, between(1, 3), between(1, 5), between(1, 35)};
+  const Index groups = conv.groups, size = conv.inputs * conv.outputs * groups;
+  const Floats x =
+      random_floats(conv.batch * axes[0].size * axes[1].size * axes[2].size * conv.inputs * groups);
+  const Floats w = random_floats(conv.taps() * size);
+  const Floats y = random_floats(conv.output_pixels() * conv.outputs * groups);
+  // The pixel of the batch that a tap of an output reads, or -1.
+  const auto read = [&](Index output, Index tap) -> Index {
+    Index found = 0, stride = 1;
+    for (int i = 2; i >= 0; --i) {
+      const Axis& a = axes[i];
+      const Index place = output % a.outputs * a.stride + tap % a.window * a.dilation - a.padding;
+      if (place < 0 || place % a.input_dilation || place / a.input_dilation >= a.size) return -1;
+      found += place / a.input_dilation * stride;
+      stride *= a.size, output /= a.outputs, tap /= a.window;
+    }
+    return found + output * stride;
+  };
+  Derivatives expected{{}, Doubles(w.size()), Doubles(y.size())};
+  for (Index pair = 0; pair < conv.output_pixels() * conv.taps(); ++pair) {
+    const Index output = pair / conv.taps(), tap = pair % conv.taps(), pixel = read(output, tap);
+    for (Index i = 0; pixel >= 0 && i < size; ++i) {
+      const double value =
+          x[(pixel * conv.inputs + i / groups / conv.outputs) * groups + i % groups];
+      const Index to = output * conv.outputs * groups + i % (conv.outputs * groups);
+      expected.y[to] += value * w[tap * size + i];
+      expected.w[tap * size + i] += value * y[to];
+    }
+  }
+  check("a product by groups", expected.y, [&](const Threads& threads) {
+    Floats found = unwritten(y.size());
+    convolve_groups(threads, conv, x.data(), w.data(), found.data());
+    return found;
+  });
+  check("a kernel's gradient by groups", expected.w, [&](const Threads& threads) {
+    Floats found = unwritten(w.size());
+    groups_kernel_gradient(threads, conv, x.data(), y.data(), found.data());
+    return found;
+  });
+}
+
 void check_few_rows() {
   const Index n = between(1, 4), products = between(1, 5);
   const Index rows = between(1, 20), inputs = between(1, 300), outputs = between(1, 70);
@@ -383,7 +499,7 @@ void check_few_rows() {
 }
 
 void check_primary() {
-  const Case c = Case::random(true);
+  const Case c = Case::random(true, true);
   const Index features = c.output.image_size(), channels = c.output.channels;
   const Index outputs = kLine * between(1, 4);
   const Floats x = random_floats(c.batch * c.input.image_size());
@@ -500,6 +616,8 @@ int main(int count, char** arguments) {
       hyperjax::generator.seed(seed);
       hyperjax::check_convolution();
       hyperjax::check_rule();
+      hyperjax::check_factors();
+      hyperjax::check_groups();
       hyperjax::check_few_rows();
       hyperjax::check_primary();
       hyperjax::check_routing();

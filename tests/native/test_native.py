@@ -5,6 +5,7 @@ import ctypes.util
 import importlib.machinery
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,10 @@ needs_kernels = pytest.mark.skipif(not library.usable(), reason="the kernels wer
 KINDS = {
     "quaternion": (hj.QuaternionConv(64, (3, 3), method="native"), (2, 5, 4, 64)),
     "vectormap": (hj.VectormapConv(6, (3, 3), strides=2, method="native"), (2, 5, 4, 9)),
+    "depthwise": (
+        hj.PHMConv(20, 3, n=2, strides=2, feature_group_count=10, method="native"),
+        (2, 5, 20),
+    ),
     "primary": (hj.capsules.DensePrimaryCapsules(3, features=5, method="native"), (2, 11, 10, 2)),
     "routing": (hj.capsules.RoutedCapsules(3, 2, shared_types=2, method="native"), (2, 6, 5)),
 }
@@ -99,10 +104,58 @@ def random_layer(seed):
     return make(int(outputs), **options), (int(rng.integers(1, 4)), *size.tolist(), int(inputs))
 
 
+def unusual_layer(seed):
+    """Transposed, dilated, grouped, with a long window or three axes: often several at once."""
+    rng = np.random.default_rng(seed)
+    rank, groups, is_transposed = (2, 1, 3)[seed % 3], (1, 1, 2, 1, 12)[seed % 5], seed % 4 == 1
+    window = rng.choice([[2, 3, 9, 40, 70], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3, 3]][rank - 1], rank)
+    dilation = rng.choice([1, 1, 2, 3], rank)
+    size = (
+        rng.integers(2, 20 - 5 * rank + 2, rank) + (0 if is_transposed else window - 1) * dilation
+    )
+    pairs = tuple(map(tuple, rng.integers(0, 5, (rank, 2)).tolist()))
+    family, n = [("Quaternion", 4), ("PHM", 4), ("Vectormap", 3)][rng.integers(3)]
+    inputs, outputs = rng.integers(1, 40 // groups, 2) * n * groups
+    layer = getattr(hj, f"{family}ConvTranspose" if is_transposed else f"{family}Conv")(
+        int(outputs),
+        tuple(window.tolist()),
+        strides=tuple(rng.choice([1, 2, 2, 3] if is_transposed else [1, 1, 2, 3], rank).tolist()),
+        padding=("SAME", "VALID", pairs)[rng.integers(2 if is_transposed else 3)],
+        kernel_dilation=tuple(dilation.tolist()),
+        feature_group_count=groups,
+        method="native",
+    )
+    return layer, (int(rng.choice([1, 2, 9])), *size.tolist(), int(inputs))
+
+
 @needs_kernels
+@pytest.mark.parametrize("draw", [random_layer, unusual_layer])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_LAYERS", 15))))
-def test_random_layers(seed):
-    assert_equals_block(*random_layer(seed))
+def test_random_layers(seed, draw):
+    assert_equals_block(*draw(seed))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (hj.QuaternionConvTranspose(64, (4, 4), strides=2), (2, 8, 8, 128)),
+        (hj.QuaternionConv(64, (3, 3), kernel_dilation=2), (2, 8, 8, 64)),
+        (hj.QuaternionConv(64, (3, 3), feature_group_count=16), (2, 8, 8, 64)),
+        (hj.PHMConv(256, (3, 3), feature_group_count=2), (2, 8, 8, 256)),
+        (hj.QuaternionConv(64, (3, 3, 3)), (2, 4, 4, 4, 64)),
+        (hj.QuaternionConv(64, 251), (2, 400, 16)),
+    ],
+    ids=["transposed", "dilated", "depthwise", "grouped", "volume", "long"],
+)
+def test_no_usual_layer_leaves_a_convolution_to_xla_even_in_a_loop(layer, shape):
+    params, x = operands(layer, shape)
+
+    def gradients(x):
+        return value_and_gradients(layer.apply, {"params": params}, x)
+
+    text = program(lambda xs: jax.lax.map(gradients, xs), jnp.stack([x, x]))
+    assert text.count("custom_call @hyperjax_") == 3 and "stablehlo.convolution" not in text
 
 
 @needs_kernels
@@ -144,7 +197,7 @@ def test_a_prepared_resnet_leaves_xla_no_pass_over_its_feature_maps(optimised):
     model, x = hj.models.create("qphm18", width=8, blocks=(1, 1)), jnp.ones((3, 7, 7, 3))
     scores = hj.prepare(model, jax.jit(model.init)(jax.random.key(0), x), x)
     lines = jax.jit(scores).lower(x).compile().as_text().splitlines()
-    made = [line for line in lines if " = f32[3,7,7,8]" in line or " = (f32[3,7,7,8]" in line]
+    made = [line for line in lines if re.search(r" = \(?f32\[3,(1,)?7,7,8\]", line)]
     assert sum("custom-call(" in line for line in made) == 3
     assert not [line for line in made if "fusion(" in line]
 
@@ -236,19 +289,27 @@ def test_auto_leaves_a_large_matrix_with_few_rows_to_xla():
         assert ("@hyperjax_" in program(layer.apply, {"params": params}, x)) == is_native
 
 
-def convolve_directly(x, kernel, result, tiles=1, step=1):
-    one, grid = np.ones((1, 1)), np.array([tiles, 0, step] * 2)
-    options = {"source": grid, "target": grid, "transposed": False, "relu": False}
-    given = [np.ones(x), False, np.ones(kernel), *map(library.absent, (3, 1, 1, 1)), *9 * [one]]
-    return np.asarray(library.call("convolve", [result], given, **options)[0])
+def one_pixel(step=1):
+    """The attributes of a layout whose image, window and tile are one pixel."""
+    return {"grids": np.array([0, 1, 1, 1, 1, 0, step, 1, 1] * 6), **WINDOWS}
+
+
+WINDOWS = {"windows": np.array([1, 1, 0, 1, 1] * 3)}
+OPTIONS = {"transposed": False, "relu": False, "products": 0}
+
+
+def convolve_directly(x, kernel, result, step=1):
+    given = [np.ones(x), False, np.ones(kernel), *map(library.absent, (3, 1, 1, 1))]
+    given += 9 * [np.ones((1, 1))]
+    return np.asarray(library.call("convolve", [result], given, **one_pixel(step), **OPTIONS)[0])
 
 
 @needs_kernels
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"x": (1, 1, 3)}, "expected 4 but got 3"),
-        ({"x": (2, 1, 1, 3)}, "differ in their batch"),
+        ({"x": (1, 1, 3)}, "expected 5 but got 3"),
+        ({"x": (2, 1, 1, 1, 3)}, "differ in their batch"),
         ({"kernel": (1, 1, 1, 4, 2)}, "does not have the channels"),
         ({"kernel": (1, 3, 1, 3, 2)}, "components and taps"),
         ({"step": 0}, "differ in their tiles"),
@@ -256,24 +317,26 @@ def convolve_directly(x, kernel, result, tiles=1, step=1):
     ],
 )
 def test_the_kernels_check_their_shapes(shapes, message):
-    sound = {"x": (1, 1, 1, 3), "kernel": (1, 1, 1, 3, 2), "result": (1, 1, 1, 2)}
-    assert convolve_directly(**sound).tolist() == [[[[3, 3]]]]
+    sound = {"x": (1, 1, 1, 1, 3), "kernel": (1, 1, 1, 3, 2), "result": (1, 1, 1, 1, 2)}
+    assert convolve_directly(**sound).tolist() == [[[[[3, 3]]]]]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         convolve_directly(**sound | shapes)
 
 
 ONE = [(1, 1)] * 9
-GRIDS = dict.fromkeys(["source", "target"], np.array([1, 0, 1] * 2))
-IMAGE, KERNEL = (2, 1, 1, 3), (1, 1, 1, 3, 3)
+GRIDS = one_pixel()
+IMAGE, KERNEL = (2, 1, 1, 1, 3), (1, 1, 1, 3, 3)
 PRIMARY, ROUTING = [IMAGE, KERNEL, (3,), (1, 1, 3, 16)], [(2, 3, 4), (3, 5, 4, 6), (2, 5, 6)]
 # The shapes of a sound call's operands and results, and its attributes.
 HANDLERS = {
     "convolve": (
         [IMAGE, (), KERNEL, (1, 1, 1), (3,), (3,), (6,), *ONE],
         [IMAGE],
-        GRIDS | {"transposed": False, "relu": False},
+        GRIDS | OPTIONS,
     ),
     "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS),
+    "convolve_groups": ([IMAGE, (1, 1, 1, 3)], [IMAGE], WINDOWS),
+    "groups_kernel_gradient": ([IMAGE, IMAGE], [(1, 1, 1, 3)], WINDOWS),
     "epilogue": ([(2, 3), (3,), (3,), (6,)], [(2, 3)], {"relu": False}),
     "few_rows": ([(3, 2), (3, 2), (5, 4), (1, 3, 2, 32)], [(5, 6)], {}),
     "dense_primary": ([*PRIMARY, *ONE], [(2, 16)], GRIDS),

@@ -56,15 +56,19 @@ def lowered(layer, shape):
     ("layer", "shape"),
     [
         (hj.QuaternionConv(16, 769), (2, 4000, 4)),
-        (hj.QuaternionConv(16, 101), (2, 4000, 4)),
+        (hj.QuaternionConv(16, 131), (2, 4000, 4)),
         (hj.QuaternionConv(64, (63, 63)), (1, 64, 64, 64)),
         (hj.QuaternionConv(64, 101, kernel_dilation=2), (1, 50_000, 64)),
         (hj.QuaternionConv(16, (9, 9, 9)), (1, 32, 32, 32, 16)),
     ],
     ids=["long", "thin", "square", "dilated", "cube"],
 )
-def test_a_long_window_takes_one_convolution(layer, shape):
-    assert lowered(layer, shape).as_text().count("stablehlo.convolution") == 1
+@pytest.mark.parametrize("kernels", ["", "none"])
+def test_a_long_window_takes_one_convolution(layer, shape, kernels, monkeypatch):
+    monkeypatch.setenv("HYPERJAX_KERNELS", kernels)
+    program = lowered(layer, shape).as_text()
+    assert program.count("stablehlo.convolution") + program.count("custom_call @hyperjax_") == 1
+    assert program.count("\n") < 200
 
 
 @pytest.mark.parametrize(

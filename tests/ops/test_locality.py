@@ -51,8 +51,10 @@ def assert_blind(function, x, hidden, blind, values=(3.0, -1e9)):
         hj.PHMConv(64, 8, padding="CAUSAL"),
         hj.QuaternionConv(64, 5, padding=[(4, 0)], method="factored_winograd"),
         hj.QuaternionConv(64, (3, 3), padding=[(2, 0), (1, 1)]),
+        hj.QuaternionConv(64, 3, padding="CAUSAL", kernel_dilation=4),
+        hj.QuaternionConv(64, 4, padding="CAUSAL", feature_group_count=16),
     ],
-    ids=["causal", "long", "forced", "rows"],
+    ids=["causal", "long", "forced", "rows", "dilated", "depthwise"],
 )
 def test_causal_padding_does_not_see_the_future(layer, kernels):
     function, _, x = function_of(layer, (8, *(41, 6)[: np.size(layer.kernel_size)], 64))
@@ -107,6 +109,17 @@ def random_layer(seed):
     return layer, (3, *size.tolist(), int(rng.choice([4, 40])))
 
 
+UNUSUAL = [
+    (hj.QuaternionConvTranspose(64, (4, 5), strides=2), (3, 11, 9, 64)),
+    (hj.PHMConvTranspose(8, (7, 2), strides=(1, 3), padding="VALID"), (9, 9, 7, 40)),
+    (hj.QuaternionConv(64, (3, 3), kernel_dilation=(2, 3)), (3, 19, 21, 64)),
+    (hj.QuaternionConv(8, 5, kernel_dilation=3, strides=2), (3, 90, 40)),
+    (hj.QuaternionConv(64, (3, 3), feature_group_count=16), (3, 9, 9, 64)),
+    (hj.QuaternionConv(8, (3, 3, 3)), (3, 9, 8, 8, 40)),
+    (hj.QuaternionConv(64, 101), (3, 500, 8)),
+]
+
+
 def assert_alike_where_ordinary(found, expected):
     """Rounding may follow the size of an outlier only in the pixels that it is part of."""
     found, is_ordinary = np.asarray(found), (np.abs(expected) < 1e3).all(-1)
@@ -115,11 +128,11 @@ def assert_alike_where_ordinary(found, expected):
     np.testing.assert_array_equal(np.isfinite(found).all(-1), np.isfinite(expected).all(-1))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_LAYERS", 8))))
+@pytest.mark.parametrize("seed", range(-len(UNUSUAL), int(os.environ.get("RANDOM_LAYERS", 8))))
 def test_an_outlier_reaches_only_its_windows_forward_and_backward(seed):
-    layer, shape = random_layer(seed)
+    layer, shape = UNUSUAL[seed] if seed < 0 else random_layer(seed)
     params, x = operands(layer, shape)
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(abs(seed))
 
     def both(layer, params, x, gradient):
         y, backward = jax.vjp(lambda x: layer.apply({"params": params}, x), x)

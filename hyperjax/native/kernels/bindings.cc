@@ -14,7 +14,9 @@
 #include <string>
 
 #include "convolution.h"
+#include "factors.h"
 #include "few_rows.h"
+#include "grouped.h"
 #include "outliers.h"
 #include "primary.h"
 #include "routing.h"
@@ -72,25 +74,38 @@ Epilogue read_epilogue(Array<1> scale, Array<1> shift, Array<1> residual, bool r
           residual.element_count() ? checked("the residual", residual, {count}) : nullptr, relu};
 }
 
+// For each axis, the window, stride, padding, dilation and input dilation. The sizes are those of
+// images (batch, depth, height, width, channels).
+Axes read_axes(Integers windows, Integers source, Integers target) {
+  require(windows.size() == 15, "three axes need five numbers each");
+  Axes axes;
+  for (std::size_t i = 0; i < 3; ++i) {
+    const std::int64_t* w = windows.begin() + 5 * i;
+    require(std::min({w[0], w[1], w[3], w[4]}) > 0, "an axis must have positive steps");
+    axes[i] = {source[i + 1], target[i + 1], w[0], w[1], w[2], w[3], w[4]};
+  }
+  return axes;
+}
+
 // The ways to cut one convolution into tiles, as layout.py describes them. After the fastest may
 // come one for images with outliers, and one for a masked kernel.
 class Layouts {
  public:
   // `source` and `target` are the shapes of the images. With a `rule`, the kernel holds the
-  // components that it expands.
+  // components that it expands, unless the rule's `factors` take its place.
   struct Problem {
     Integers source, target;
     Array<5> kernel;
     const float* rule = nullptr;
     bool transposed = false;
+    std::optional<Factors> factors = {};
   };
 
-  Layouts(ffi::RemainingArgs matrices, Integers source_grids, Integers target_grids)
-      : matrices_(matrices), grids_{source_grids, target_grids} {
+  Layouts(ffi::RemainingArgs matrices, Integers grids, Integers windows)
+      : matrices_(matrices), grids_(grids), windows_(windows) {
     require(count() == 1 || count() == 3, "there must be one layout or three");
-    require(matrices.size() == count() * kMatrices && source_grids.size() == count() * kGrid &&
-                target_grids.size() == count() * kGrid,
-            "a layout needs nine matrices and two grids");
+    require(matrices.size() == count() * kMatrices && grids.size() == count() * 6 * kGrid,
+            "a layout needs nine matrices and six grids");
   }
 
   Convolution fastest(const Problem& problem) const { return read(kFast, problem); }
@@ -99,23 +114,28 @@ class Layouts {
                            bool is_masked, bool for_kernel_gradient) const {
     if (count() == 1) return {whole_batch(read(kFast, problem), for_kernel_gradient)};
     if (is_masked) return {whole_batch(read(kDirect, problem), for_kernel_gradient)};
-    const Convolution fast = read(kFast, problem), local = read(kLocal, problem);
-    if (fast.source.down.step == local.source.down.step &&
-        fast.source.across.step == local.source.across.step) {
-      return {whole_batch(local, for_kernel_gradient)};
+    const Convolution fast = read(kFast, problem);
+    if (std::equal(grid(kFast, 0), grid(kLocal, 0), grid(kLocal, 0))) {
+      return {whole_batch(fast, for_kernel_gradient)};
     }
-    require(can_share_batch(fast, local), "the layouts cannot share a batch");
-    return divide_images(threads, fast, local, source, for_kernel_gradient);
+    const Convolution local = read(kLocal, problem);
+    require(fast.filters.packed_size() == local.filters.packed_size(),
+            "the layouts cannot share a batch");
+    const Axes axes = read_axes(windows_, problem.source, problem.target);
+    return divide_images(threads, axes, fast, local, source, for_kernel_gradient);
   }
 
  private:
   static constexpr std::size_t kFast = 0, kLocal = 1, kDirect = 2;
   // Each of the three sides has a matrix down, one across, and the algebra's.
   static constexpr std::size_t kSource = 0, kTarget = 1, kFilters = 2, kMatrices = 9;
-  // A grid holds the tiles, their start and their step: down, and then across.
-  static constexpr std::size_t kGrid = 6;
+  // The fields of a `Grid` after its size. The source has three grids, and then the target.
+  static constexpr std::size_t kGrid = 9;
 
   std::size_t count() const { return matrices_.size() / kMatrices; }
+  const std::int64_t* grid(std::size_t layout, std::size_t index) const {
+    return grids_.begin() + (6 * layout + index) * kGrid;
+  }
 
   Transform transform(std::size_t layout, std::size_t side, std::size_t which) const {
     const auto matrix = matrices_.get<Array<2>>(layout * kMatrices + 3 * side + which);
@@ -123,37 +143,53 @@ class Layouts {
     return read_transform(*matrix);
   }
 
-  Tiles tiles(std::size_t layout, std::size_t side, Integers shape) const {
-    const std::int64_t* grid = grids_[side].begin() + layout * kGrid;
-    Transform algebra = transform(layout, side, 2);
-    require(shape[3] % algebra.inputs() == 0, "the channels do not divide into components");
-    const Index channels = shape[3] / algebra.inputs();
-    return {shape[0],
-            {transform(layout, side, 0), shape[1], grid[0], grid[1], grid[2]},
-            {transform(layout, side, 1), shape[2], grid[3], grid[4], grid[5]},
-            std::move(algebra),
-            channels};
+  Transform algebra(std::size_t layout, std::size_t side, const Problem& problem) const {
+    if (!problem.factors) return transform(layout, side, 2);
+    const auto& [products, weights, outputs, inputs] = *problem.factors;
+    const bool is_output = (side == kTarget) != problem.transposed;
+    const auto& matrix = side == kFilters ? weights : is_output ? outputs : inputs;
+    return {matrix.data(), products, size(problem.kernel, 0)};
+  }
+
+  Tiles tiles(std::size_t layout, std::size_t side, const Problem& problem) const {
+    const Integers shape = side == kSource ? problem.source : problem.target;
+    Tiles made{shape[0],
+               {},
+               transform(layout, side, 0),
+               transform(layout, side, 1),
+               algebra(layout, side, problem),
+               shape[4]};
+    require(made.channels % made.algebra.inputs() == 0,
+            "the channels do not divide into components");
+    made.channels /= made.algebra.inputs();
+    for (std::size_t axis = 0; axis < 3; ++axis) {
+      const std::int64_t* g = grid(layout, 3 * side + axis);
+      made.grids[axis] = {shape[axis + 1], {g[0], g[1]}, g[2], g[3], g[4], g[5], g[6], g[7], g[8]};
+    }
+    return made;
   }
 
   Convolution read(std::size_t layout, const Problem& problem) const {
-    const auto& [source, target, kernel, rule, transposed] = problem;
-    const Index n = rule ? size(kernel, 0) : 1, rows = size(kernel, 3), columns = size(kernel, 4);
-    Filters filters{transform(layout, kFilters, 0),    transform(layout, kFilters, 1),
-                    transform(layout, kFilters, 2),    n * (transposed ? columns : rows),
-                    n * (transposed ? rows : columns), transposed};
+    const Array<5>& kernel = problem.kernel;
+    const bool expands = problem.rule && !problem.factors, transposed = problem.transposed;
+    const Index n = expands ? size(kernel, 0) : 1, rows = size(kernel, 3),
+                columns = size(kernel, 4);
+    Filters filters{transform(layout, kFilters, 0),     transform(layout, kFilters, 1),
+                    algebra(layout, kFilters, problem), n * (transposed ? columns : rows),
+                    n * (transposed ? rows : columns),  transposed};
     require(size(kernel, 0) == n * filters.algebra.inputs() &&
                 size(kernel, 1) == filters.down.inputs() &&
                 size(kernel, 2) == filters.across.inputs(),
             "the kernel does not have the components and taps of its matrices");
-    if (rule) filters.rule = Rule(rule, n, filters.taps(), rows, columns);
-    Convolution conv{tiles(layout, kSource, source), tiles(layout, kTarget, target),
+    if (expands) filters.rule = Rule(problem.rule, n, filters.taps(), rows, columns);
+    Convolution conv{tiles(layout, kSource, problem), tiles(layout, kTarget, problem),
                      std::move(filters)};
     if (const char* mismatch = conv.mismatch()) throw std::invalid_argument(mismatch);
     return conv;
   }
 
   ffi::RemainingArgs matrices_;
-  Integers grids_[2];
+  Integers grids_, windows_;
 };
 
 const float* read_rule(const Array<3>& rule, const Array<5>& kernel) {
@@ -161,29 +197,30 @@ const float* read_rule(const Array<3>& rule, const Array<5>& kernel) {
   return rule.element_count() ? checked("the rule", rule, {n, n, n}) : nullptr;
 }
 
-void run_convolve(const Threads& threads, Array<4> source, Array<0> is_masked, Array<5> kernel,
+// A rule is factorised if that many `products` will do. With none, it is not tried.
+void run_convolve(const Threads& threads, Array<5> source, Array<0> is_masked, Array<5> kernel,
                   Array<3> rule, Array<1> scale, Array<1> shift, Array<1> residual,
-                  Result<4> target, bool transposed, bool relu, ffi::RemainingArgs matrices,
-                  Integers source_grids, Integers target_grids) {
+                  Result<5> target, bool transposed, bool relu, std::int64_t products,
+                  ffi::RemainingArgs matrices, Integers grids, Integers windows) {
   const float *from = checked("the source", source), *weights = checked("the kernel", kernel);
   float* to = checked("the target", target);
   const Epilogue epilogue =
       scale.element_count() ? read_epilogue(scale, shift, residual, relu, *target) : Epilogue();
-  const Layouts::Problem problem{source.dimensions(), target->dimensions(), kernel,
-                                 read_rule(rule, kernel), transposed};
-  const Layouts layouts(matrices, source_grids, target_grids);
+  Layouts::Problem problem{source.dimensions(), target->dimensions(), kernel,
+                           read_rule(rule, kernel), transposed};
+  if (problem.rule && products > 0)
+    problem.factors = factorise(problem.rule, size(rule, 0), products);
+  const Layouts layouts(matrices, grids, windows);
   for (const Pass& pass : layouts.passes(threads, problem, from, *is_masked.typed_data(), false)) {
-    require(!epilogue.scale || pass.convolution.target.is_partition(),
-            "overlapping tiles can have no epilogue");
     convolve(threads, pass.convolution, pass.schedule, from, weights, epilogue, to);
   }
 }
 
 // Only a rule's gradient needs the `kernel`.
-void run_kernel_gradient(const Threads& threads, Array<4> source, Array<4> of_target,
+void run_kernel_gradient(const Threads& threads, Array<5> source, Array<5> of_target,
                          Array<5> kernel, Array<3> rule, Result<5> of_kernel,
                          std::optional<Result<3>> of_rule, ffi::RemainingArgs matrices,
-                         Integers source_grids, Integers target_grids) {
+                         Integers grids, Integers windows) {
   const float *from = checked("the source", source), *to = checked("the gradient", of_target);
   KernelGradient gradient{checked("the kernel's gradient", of_kernel)};
   const Layouts::Problem problem{source.dimensions(), of_target.dimensions(), *of_kernel,
@@ -194,8 +231,32 @@ void run_kernel_gradient(const Threads& threads, Array<4> source, Array<4> of_ta
     gradient.rule = checked("the rule's gradient", *of_rule, {s[0], s[0], s[0]});
     gradient.at_kernel = checked("the kernel", kernel, {s[0], s[1], s[2], s[3], s[4]});
   }
-  const Layouts layouts(matrices, source_grids, target_grids);
+  const Layouts layouts(matrices, grids, windows);
   kernel_gradient(threads, layouts.passes(threads, problem, from, false, true), from, to, gradient);
+}
+
+// `kernel` is the shape (taps, inputs, outputs, groups).
+Grouped read_grouped(Array<5> source, Array<5> target, Integers kernel, Integers windows) {
+  const Grouped conv{size(source, 0), read_axes(windows, source.dimensions(), target.dimensions()),
+                     kernel[1], kernel[2], kernel[3]};
+  checked("the source", source, {kAny, kAny, kAny, kAny, conv.inputs * conv.groups});
+  checked("the target", target, {conv.batch, kAny, kAny, kAny, conv.outputs * conv.groups});
+  require(kernel[0] == conv.taps(), "the kernel does not have the taps of its window");
+  return conv;
+}
+
+void run_convolve_groups(const Threads& threads, Array<5> source, Array<4> kernel, Result<5> target,
+                         Integers windows) {
+  convolve_groups(threads, read_grouped(source, *target, kernel.dimensions(), windows),
+                  source.typed_data(), checked("the kernel", kernel),
+                  checked("the target", target));
+}
+
+void run_groups_kernel_gradient(const Threads& threads, Array<5> source, Array<5> of_target,
+                                Result<4> of_kernel, Integers windows) {
+  groups_kernel_gradient(threads, read_grouped(source, of_target, of_kernel->dimensions(), windows),
+                         source.typed_data(), of_target.typed_data(),
+                         checked("the kernel's gradient", of_kernel));
 }
 
 void run_epilogue(const Threads& threads, Array<2> source, Array<1> scale, Array<1> shift,
@@ -221,13 +282,13 @@ void run_few_rows(const Threads& threads, Array<2> source_algebra, Array<2> targ
                     checked("the target", target, {layer.rows}));
 }
 
-Primary read_primary(Array<4> images, Array<5> kernel, Array<1> bias, Array<4> dense,
+Primary read_primary(Array<5> images, Array<5> kernel, Array<1> bias, Array<4> dense,
                      const Layouts& layouts) {
   const Index features = size(kernel, 4);
   const float *pixels = checked("the source", images), *taps = checked("the kernel", kernel);
   const float* matrix = checked("the matrix", dense, {kAny, kAny, features});
-  const std::int64_t map[] = {size(images, 0), size(dense, 0), size(dense, 1), features};
-  Primary stage{layouts.fastest({images.dimensions(), Integers(map, 4), kernel}),
+  const std::int64_t map[] = {size(images, 0), 1, size(dense, 0), size(dense, 1), features};
+  Primary stage{layouts.fastest({images.dimensions(), Integers(map, 5), kernel}),
                 size(dense, 3),
                 pixels,
                 taps,
@@ -237,21 +298,18 @@ Primary read_primary(Array<4> images, Array<5> kernel, Array<1> bias, Array<4> d
   return stage;
 }
 
-void run_dense_primary(const Threads& threads, Array<4> images, Array<5> kernel, Array<1> bias,
+void run_dense_primary(const Threads& threads, Array<5> images, Array<5> kernel, Array<1> bias,
                        Array<4> dense, Result<2> result, ffi::RemainingArgs matrices,
-                       Integers source_grids, Integers target_grids) {
-  const Primary stage =
-      read_primary(images, kernel, bias, dense, {matrices, source_grids, target_grids});
+                       Integers grids, Integers windows) {
+  const Primary stage = read_primary(images, kernel, bias, dense, {matrices, grids, windows});
   dense_primary(threads, stage, checked("the result", result, {size(images, 0), stage.outputs}));
 }
 
-void run_dense_primary_gradients(const Threads& threads, Array<4> images, Array<5> kernel,
+void run_dense_primary_gradients(const Threads& threads, Array<5> images, Array<5> kernel,
                                  Array<1> bias, Array<4> dense, Array<2> of_result,
                                  Result<5> of_kernel, Result<1> of_bias, Result<4> of_dense,
-                                 ffi::RemainingArgs matrices, Integers source_grids,
-                                 Integers target_grids) {
-  const Primary stage =
-      read_primary(images, kernel, bias, dense, {matrices, source_grids, target_grids});
+                                 ffi::RemainingArgs matrices, Integers grids, Integers windows) {
+  const Primary stage = read_primary(images, kernel, bias, dense, {matrices, grids, windows});
   const Integers k = kernel.dimensions(), d = dense.dimensions();
   dense_primary_gradients(
       threads, stage, checked("the gradient", of_result, {size(images, 0), stage.outputs}),
@@ -324,8 +382,8 @@ template <class Binding>
 auto with_layouts(Binding&& binding) {
   return std::move(binding)
       .RemainingArgs()
-      .template Attr<Integers>("source")
-      .template Attr<Integers>("target");
+      .template Attr<Integers>("grids")
+      .template Attr<Integers>("windows");
 }
 
 }  // namespace
@@ -336,24 +394,28 @@ auto with_layouts(Binding&& binding) {
   HYPERJAX_EXPORT XLA_FFI_Error* hyperjax_##name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(hyperjax_##name, kHandler<run_##name>, (__VA_ARGS__))
 
-HYPERJAX_HANDLER(convolve, with_layouts(arguments<4, 0, 5, 3, 1, 1, 1>()
-                                            .Ret<Array<4>>()
+HYPERJAX_HANDLER(convolve, with_layouts(arguments<5, 0, 5, 3, 1, 1, 1>()
+                                            .Ret<Array<5>>()
                                             .Attr<bool>("transposed")
-                                            .Attr<bool>("relu")));
+                                            .Attr<bool>("relu")
+                                            .Attr<std::int64_t>("products")));
 HYPERJAX_HANDLER(kernel_gradient,
-                 with_layouts(arguments<4, 4, 5, 3>().Ret<Array<5>>().OptionalRet<Array<3>>()));
+                 with_layouts(arguments<5, 5, 5, 3>().Ret<Array<5>>().OptionalRet<Array<3>>()));
+HYPERJAX_HANDLER(convolve_groups, arguments<5, 4>().Ret<Array<5>>().Attr<Integers>("windows"));
+HYPERJAX_HANDLER(groups_kernel_gradient,
+                 arguments<5, 5>().Ret<Array<4>>().Attr<Integers>("windows"));
 HYPERJAX_HANDLER(epilogue, arguments<2, 1, 1, 1>().Ret<Array<2>>().Attr<bool>("relu"));
 HYPERJAX_HANDLER(few_rows, arguments<2, 2, 2, 4>().Ret<Array<2>>());
-HYPERJAX_HANDLER(dense_primary, with_layouts(arguments<4, 5, 1, 4>().Ret<Array<2>>()));
+HYPERJAX_HANDLER(dense_primary, with_layouts(arguments<5, 5, 1, 4>().Ret<Array<2>>()));
 HYPERJAX_HANDLER(
     dense_primary_gradients,
-    with_layouts(arguments<4, 5, 1, 4, 2>().Ret<Array<5>>().Ret<Array<1>>().Ret<Array<4>>()));
+    with_layouts(arguments<5, 5, 1, 4, 2>().Ret<Array<5>>().Ret<Array<1>>().Ret<Array<4>>()));
 HYPERJAX_HANDLER(sum_votes, arguments<3, 4, 3>().Ret<Array<3>>());
 HYPERJAX_HANDLER(sum_votes_gradients,
                  arguments<3, 4, 3, 3>().Ret<Array<3>>().Ret<Array<4>>().Ret<Array<3>>());
 
 // Goes up, as does `_INTERFACE` in library.py, whenever the arguments of a kernel change.
-HYPERJAX_EXPORT int hyperjax_interface() { return 2; }
+HYPERJAX_EXPORT int hyperjax_interface() { return 3; }
 
 // How many of the instruction sets beyond the baseline, AVX2 and then AVX-512, this processor has.
 HYPERJAX_EXPORT int hyperjax_instruction_sets() {

@@ -42,6 +42,7 @@ struct Transform {
 
   Index inputs() const { return forward.columns(); }
   Index outputs() const { return forward.rows(); }
+  bool reads(Index input) const { return back.begin(input) != back.end(input); }
 
   Sparse forward, back;
 };

@@ -17,14 +17,17 @@ constexpr Index kBlock = 32;
 constexpr Index kMostSharedTiles = 128, kMostSharedFloats = 8 << 20;
 // Blocks are joined into runs only while that leaves this many tasks.
 constexpr Index kLeastTasks = 16, kLongestRun = 8;
+constexpr Index kFloatsInTask = 1 << 17;
 
 void convolve_sharing_filters(const Threads& threads, const Convolution& conv, Index capacity,
-                              const float* source, const float* matrices, const Epilogue& epilogue,
+                              const float* source, const float* kernel, const Epilogue& epilogue,
                               float* target) {
   const Tiles &from = conv.source, &to = conv.target;
+  const auto shared = Scratch::for_call();
+  const float* matrices = transform_filters(threads, conv, kernel, *shared);
   // A task is a run of blocks, each of which prefetches for the next.
   const Index blocks = std::clamp<Index>(to.count() / (capacity * kLeastTasks), 1, kLongestRun);
-  const Index run = round_up(blocks * capacity, to.is_partition() ? 1 : to.in_image());
+  const Index run = round_up(blocks * capacity, to.is_disjoint() ? 1 : to.in_image());
   threads.for_each(divide_up(to.count(), run), [&](Index task) {
     Scratch& scratch = Scratch::for_task();
     // A point's results go where the inputs of the point before it were.
@@ -93,17 +96,50 @@ void multiply_shared_tiles(const Threads& threads, const Convolution& conv, Inde
   });
 }
 
+void convolve_sharing_tiles(const Threads& threads, const Convolution& conv, Index capacity,
+                            const float* source, const float* kernel, const Epilogue& epilogue,
+                            float* target) {
+  const auto scratch = Scratch::for_call();
+  float* packed = scratch->take(conv.filters.packed_size());
+  conv.filters.pack(threads, kernel, packed);
+  const SharedOperands inputs(conv.source, capacity, *scratch);
+  const SharedOperands outputs(conv.target, capacity, *scratch);
+  for_each_part(conv.target.count(), capacity, [&](Index first, Index count) {
+    inputs.gather(threads, source, {first, first + count});
+    multiply_shared_tiles(threads, conv, count, inputs, packed, outputs);
+    outputs.scatter(threads, {first, first + count}, target, epilogue);
+  });
+}
+
+// Calls visit(its offset) for each pixel of the batch's images.
+template <class Visit>
+void for_each_pixel(const Threads& threads, const Tiles& tiles, Visit visit) {
+  const Index pixels = tiles.pixels(), size = tiles.pixel_size();
+  const Index run = divide_up(kFloatsInTask, size), runs = divide_up(pixels, run);
+  threads.for_each(tiles.batch * runs, [&](Index task) {
+    const Index image = tiles.in_array(task / runs), first = task % runs * run;
+    for (Index pixel = first; pixel < std::min(first + run, pixels); ++pixel) {
+      visit((image * pixels + pixel) * size);
+    }
+  });
+}
+
 }  // namespace
 
 const char* Convolution::mismatch() const {
-  const auto fits = [](const TiledAxis& from, const TiledAxis& to, const Transform& taps) {
-    return from.points() == to.points() && from.points() == taps.outputs() &&
-           from.tiles == to.tiles && std::min({from.tiles, from.step, to.step}) > 0;
+  const auto fits = [&](const Tiles& tiles) {
+    for (int axis = 0; axis < 3; ++axis) {
+      const Grid& grid = tiles.grids[axis];
+      if (!grid.is_sound() || grid.tiles != source.grids[axis].tiles) return false;
+    }
+    return tiles.down.inputs() == tiles.grids[0].span * tiles.grids[1].span &&
+           tiles.across.inputs() == tiles.grids[2].span &&
+           tiles.down.outputs() == filters.down.outputs() &&
+           tiles.across.outputs() == filters.across.outputs();
   };
   if (source.batch <= 0) return "the batch is empty";
   if (source.batch != target.batch) return "the input and the output differ in their batch";
-  if (!fits(source.down, target.down, filters.down) ||
-      !fits(source.across, target.across, filters.across)) {
+  if (!fits(source) || !fits(target)) {
     return "the input, the output and the kernel differ in their tiles";
   }
   if (source.products() != target.products() || source.products() != filters.algebra.outputs()) {
@@ -174,22 +210,18 @@ void convolve(const Threads& threads, const Convolution& conv, Schedule schedule
               const float* source, const float* kernel, const Epilogue& epilogue, float* target) {
   assert(!conv.mismatch() && schedule.tiles > 0);
   assert(source && kernel && target && source != target);
-  assert(!epilogue.scale || conv.target.is_partition());
-  const auto scratch = Scratch::for_call();
-  if (!schedule.shares_tiles) {
-    const float* matrices = transform_filters(threads, conv, kernel, *scratch);
-    convolve_sharing_filters(threads, conv, schedule.tiles, source, matrices, epilogue, target);
+  const auto by_tiles = schedule.shares_tiles ? convolve_sharing_tiles : convolve_sharing_filters;
+  if (conv.target.is_partition()) {
+    by_tiles(threads, conv, schedule.tiles, source, kernel, epilogue, target);
     return;
   }
-  float* packed = scratch->take(conv.filters.packed_size());
-  conv.filters.pack(threads, kernel, packed);
-  const SharedOperands inputs(conv.source, schedule.tiles, *scratch);
-  const SharedOperands outputs(conv.target, schedule.tiles, *scratch);
-  for_each_part(conv.target.count(), schedule.tiles, [&](Index first, Index count) {
-    inputs.gather(threads, source, {first, first + count});
-    multiply_shared_tiles(threads, conv, count, inputs, packed, outputs);
-    outputs.scatter(threads, {first, first + count}, target, epilogue);
-  });
+  const Index size = conv.target.pixel_size();
+  for_each_pixel(threads, conv.target,
+                 [&](Index offset) { std::fill_n(target + offset, size, 0.f); });
+  by_tiles(threads, conv, schedule.tiles, source, kernel, {}, target);
+  if (!epilogue.scale) return;
+  for_each_pixel(threads, conv.target,
+                 [&](Index offset) { epilogue.apply(target, target, offset, size); });
 }
 
 }  // namespace hyperjax

@@ -46,7 +46,7 @@ struct Schedule {
 
 Schedule choose_schedule(const Convolution& convolution, bool for_kernel_gradient);
 
-// Writes every pixel of the batch's images in `target`. Only a partition can have an epilogue.
+// Writes every pixel of the batch's images in `target`.
 void convolve(const Threads& threads, const Convolution& convolution, Schedule schedule,
               const float* source, const float* kernel, const Epilogue& epilogue, float* target);
 

@@ -66,7 +66,7 @@ void SharedOperands::scatter(const Threads& threads, Range range, float* images,
                              const Epilogue& epilogue) const {
   assert(0 <= range.begin && range.end <= tiles_.count() && range.size() * kPanel <= matrix_size_);
   const Index points = tiles_.points(), size = tiles_.point_size();
-  const Index run = tiles_.is_partition() ? 1 : tiles_.in_image();
+  const Index run = tiles_.is_disjoint() ? 1 : tiles_.in_image();
   const Index first_run = range.begin / run;
   threads.for_each(divide_up(range.end, run) - first_run, [&](Index task) {
     Scratch& scratch = Scratch::for_task();

@@ -25,116 +25,117 @@ float magnitude(const float* values, Index count) {
   return result;
 }
 
-// Along one axis, the source's pixels on which each of the target's depends.
-std::vector<Range> windows(const TiledAxis& from, const TiledAxis& to, Index taps,
-                           bool transposed) {
-  const TiledAxis &input = transposed ? to : from, &output = transposed ? from : to;
-  const Index stride = input.step / output.step;
-  // The first output whose window begins at `pixel` or after it.
-  const auto output_from = [&](Index pixel) {
-    return divide_up(std::max<Index>(0, pixel - input.start), stride);
-  };
-  std::vector<Range> found(to.size);
-  for (Index i = 0; i < to.size; ++i) {
-    const Index first = input.start + i * stride;
-    found[i] = from.inside(transposed ? Range{output_from(i - taps + 1), output_from(i + 1)}
-                                      : Range{first, first + taps});
-  }
-  return found;
-}
-
 class Inspector {
  public:
-  explicit Inspector(const Convolution& conv)
-      : from_(conv.source),
-        to_(conv.target),
-        rows_(windows(from_.down, to_.down, conv.filters.down.inputs(), conv.filters.transposed)),
-        columns_(windows(from_.across, to_.across, conv.filters.across.inputs(),
-                         conv.filters.transposed)) {}
-
   // `image` has the magnitude of each pixel.
-  bool has_outlier(const float* image) const {
-    const Index pixels = from_.down.size * from_.across.size;
-    const float largest = magnitude(image, pixels);
+  Inspector(const Axes& axes, const Convolution& conv, const float* image)
+      : axes_(axes), from_(conv.source), to_(conv.target), image_(image) {}
+
+  bool has_outlier() const {
+    const float largest = magnitude(image_, from_.pixels());
     if (!(largest <= std::numeric_limits<float>::max())) return true;
-    if (reaches_everywhere(image, pixels, largest / kMostRatio)) return false;
-    for (Index down = 0; down < from_.down.tiles; ++down) {
-      for (Index across = 0; across < from_.across.tiles; ++across) {
-        if (!is_even(image, down, across)) return true;
-      }
+    const auto is_small = [least = largest / kMostRatio](float x) { return x < least; };
+    if (std::count_if(image_, image_ + from_.pixels(), is_small) == 0) return false;
+    for (Index tile = 0; tile < from_.in_image(); ++tile) {
+      if (!is_even(from_.coordinates(tile))) return true;
     }
     return false;
   }
 
  private:
-  static bool reaches_everywhere(const float* image, Index pixels, float least) {
-    return std::count_if(image, image + pixels, [least](float x) { return x < least; }) == 0;
-  }
+  using Point = std::array<Index, 3>;
 
   // Whether a tile's values are of the order of magnitude of each window that it serves.
-  bool is_even(const float* image, Index down, Index across) const {
+  bool is_even(Point tile) const {
     float largest = 0;
-    any_in(image, from_.down.pixels(down), from_.across.pixels(across), [&](float x) {
-      largest = std::max(largest, x);
-      return false;
+    all_pixels(from_, tile, [&](Point pixel) {
+      largest = std::max(largest, at(pixel));
+      return true;
     });
-    const auto is_large = [least = largest / kMostRatio](float x) { return x >= least; };
-    const Range rows = to_.down.pixels(down), columns = to_.across.pixels(across);
-    for (Index row = rows.begin; row < rows.end && largest > 0; ++row) {
-      for (Index column = columns.begin; column < columns.end; ++column) {
-        if (!any_in(image, rows_[row], columns_[column], is_large)) return false;
-      }
-    }
-    return true;
+    const float least = largest / kMostRatio;
+    return largest == 0 || all_pixels(to_, tile, [&](Point output) {
+             return window_reaches(output, least) || is_between_windows(output);
+           });
   }
 
-  template <class Test>
-  bool any_in(const float* image, Range rows, Range columns, Test test) const {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      for (Index column = columns.begin; column < columns.end; ++column) {
-        if (test(image[row * from_.across.size + column])) return true;
+  bool window_reaches(Point output, float least) const {
+    const auto& [depth, down, across] = axes_;
+    for (Index i = 0; i < depth.window; ++i) {
+      const Index plane = depth.pixel(output[0], i);
+      for (Index j = 0; plane >= 0 && j < down.window; ++j) {
+        const Index row = down.pixel(output[1], j);
+        for (Index k = 0; row >= 0 && k < across.window; ++k) {
+          const Index column = across.pixel(output[2], k);
+          if (column >= 0 && at({plane, row, column}) >= least) return true;
+        }
       }
     }
     return false;
   }
 
+  // A transposed convolution may leave such outputs. No product reaches them.
+  bool is_between_windows(Point output) const {
+    for (int i = 0; i < 3; ++i) {
+      Index tap = 0;
+      while (tap < axes_[i].window && axes_[i].pixel(output[i], tap) == Axis::kHole) ++tap;
+      if (tap == axes_[i].window) return true;
+    }
+    return false;
+  }
+
+  template <class Test>
+  static bool all_pixels(const Tiles& tiles, Point tile, Test test) {
+    const auto& [depth, down, across] = tiles.grids;
+    const Range planes = depth.slots(tile[0]), rows = down.slots(tile[1]);
+    const Range columns = across.slots(tile[2]);
+    for (Index i = planes.begin; i < planes.end; ++i) {
+      for (Index j = rows.begin; j < rows.end; ++j) {
+        Point pixel{depth.pixel(tile[0], i), down.pixel(tile[1], j),
+                    across.pixel(tile[2], columns.begin)};
+        for (Index k = 0; k < columns.size(); ++k, pixel[2] += across.pitch) {
+          if (!test(pixel)) return false;
+        }
+      }
+    }
+    return true;
+  }
+
+  float at(Point pixel) const {
+    return image_[(pixel[0] * axes_[1].size + pixel[1]) * axes_[2].size + pixel[2]];
+  }
+
+  const Axes& axes_;
   const Tiles &from_, &to_;
-  std::vector<Range> rows_, columns_;
+  const float* image_;
 };
 
 // Not of bool, whose elements two threads could not write at once.
-std::vector<char> find_outliers(const Threads& threads, const Convolution& conv,
+std::vector<char> find_outliers(const Threads& threads, const Axes& axes, const Convolution& conv,
                                 const float* source) {
   const Tiles& tiles = conv.source;
-  const Index pixels = tiles.down.size * tiles.across.size, channels = tiles.pixel_size();
+  const Index pixels = tiles.pixels(), channels = tiles.pixel_size();
   const auto scratch = Scratch::for_call();
   float* magnitudes = scratch->take(tiles.batch * pixels);
   threads.for_each_run(tiles.batch * pixels, divide_up(kFloatsInTask, channels), [&](Index pixel) {
     magnitudes[pixel] = magnitude(source + pixel * channels, channels);
   });
-  const Inspector inspector(conv);
   std::vector<char> found(tiles.batch);
   threads.for_each_run(tiles.batch, divide_up(kPixelsInTask, pixels), [&](Index image) {
-    found[image] = inspector.has_outlier(magnitudes + image * pixels);
+    found[image] = Inspector(axes, conv, magnitudes + image * pixels).has_outlier();
   });
   return found;
 }
 
 }  // namespace
 
-bool can_share_batch(const Convolution& fast, const Convolution& local) {
-  const Tiles& input = fast.filters.transposed ? fast.target : fast.source;
-  const Tiles& output = fast.filters.transposed ? fast.source : fast.target;
-  return input.down.step % output.down.step == 0 && input.across.step % output.across.step == 0 &&
-         local.filters.packed_size() == fast.filters.packed_size();
-}
-
-std::vector<Pass> divide_images(const Threads& threads, const Convolution& fast,
+std::vector<Pass> divide_images(const Threads& threads, const Axes& axes, const Convolution& fast,
                                 const Convolution& local, const float* source,
                                 bool for_kernel_gradient) {
-  assert(!fast.mismatch() && !local.mismatch() && can_share_batch(fast, local));
+  assert(!fast.mismatch() && !local.mismatch() &&
+         fast.filters.packed_size() == local.filters.packed_size());
+  for (int i = 0; i < 3; ++i) assert(axes[i].size == fast.source.grids[i].size);
   assert(source && fast.source.selected.empty() && fast.source.batch == local.source.batch);
-  const std::vector<char> has_outlier = find_outliers(threads, fast, source);
+  const std::vector<char> has_outlier = find_outliers(threads, axes, fast, source);
   std::vector<Pass> passes;
   for (const bool is_local : {false, true}) {
     std::vector<Index> images;

@@ -7,17 +7,16 @@
 
 #include <vector>
 
+#include "axes.h"
 #include "convolution.h"
 
 namespace hyperjax {
 
-// Whether the tiles have a whole stride, and the two packed kernels are alike.
-bool can_share_batch(const Convolution& fast, const Convolution& local);
-
 // Gives each image of `source` to one of two layouts of a convolution. In `local`, an output reads
 // nothing outside its window. An image's pass depends on that image alone, and a pass's schedule on
-// the size of the whole batch, so no image changes another's bits.
-std::vector<Pass> divide_images(const Threads& threads, const Convolution& fast,
+// the size of the whole batch, so no image changes another's bits. `axes` lead from the source to
+// the target.
+std::vector<Pass> divide_images(const Threads& threads, const Axes& axes, const Convolution& fast,
                                 const Convolution& local, const float* source,
                                 bool for_kernel_gradient);
 

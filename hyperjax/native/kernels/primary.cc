@@ -24,13 +24,13 @@ class Features {
         matrices_(matrices),
         inputs_{nullptr, staggered(kGroup * from_.channels)},
         points_{scratch.take(to_.points() * kFewSize), kFewSize},
-        half_(scratch.take(to_.down.span() * to_.across.points() * kFewSize)),
+        half_(scratch.take(to_.down.inputs() * to_.across.outputs() * kFewSize)),
         pixels_{scratch.take(pixel_count() * kFewSize), kFewSize},
         work_(scratch.take(from_.work_size())) {
     inputs_.first = scratch.take(from_.points() * inputs_.stride);
   }
 
-  Index pixel_count() const { return to_.down.span() * to_.across.span(); }
+  Index pixel_count() const { return to_.down.inputs() * to_.across.inputs(); }
   // Each is (image, kPanel).
   float* pixel(Index index) const { return pixels_[index]; }
   const float* point(Index index) const { return points_[index]; }
@@ -40,11 +40,11 @@ class Features {
 
   // Where the dense weights of a pixel's panel begin, or -1 if the pixel is outside the map.
   Index dense_offset(Index place, Index pixel, Index panel) const {
-    const Index width = to_.across.span();
-    const Index row = place / to_.across.tiles * to_.down.step + pixel / width;
-    const Index column = place % to_.across.tiles * to_.across.step + pixel % width;
-    if (row >= to_.down.size || column >= to_.across.size) return -1;
-    return ((row * to_.across.size + column) * to_.channels + panel * kPanel) * stage_.outputs;
+    const Grid &down = to_.grids[1], &across = to_.grids[2];
+    const Index row = down.pixel(place / across.tiles, pixel / across.span);
+    const Index column = across.pixel(place % across.tiles, pixel % across.span);
+    if (!down.used.holds(row) || !across.used.holds(column)) return -1;
+    return ((row * across.size + column) * to_.channels + panel * kPanel) * stage_.outputs;
   }
 
   void gather(Index place, Range images) {
@@ -56,19 +56,19 @@ class Features {
 
   // Fills the pixels, for `count` images of the group from `first` on.
   void compute(Index panel, Index first, Index count) {
-    const Index width = to_.panel_width(panel), columns = to_.across.points();
+    const Index width = to_.panel_width(panel), columns = to_.across.outputs();
     for (Index point = 0; point < to_.points(); ++point) {
       const float* right = matrices_ + stage_.convolution.matrix_offset(point, 0, panel);
       matmul({count, from_.channels, kPanel}, inputs(point, first), {right, kPanel},
              {points_[point], kPanel}, Write::kSet);
     }
     for (Index column = 0; column < columns; ++column) {
-      combine(to_.down.transform.back, {points_[column], columns * kFewSize},
+      combine(to_.down.back, {points_[column], columns * kFewSize},
               {half_ + column * kFewSize, columns * kFewSize}, count * kPanel);
     }
-    for (Index row = 0; row < to_.down.span(); ++row) {
-      combine(to_.across.transform.back, {half_ + row * columns * kFewSize, kFewSize},
-              {pixels_[row * to_.across.span()], kFewSize}, count * kPanel);
+    for (Index row = 0; row < to_.down.inputs(); ++row) {
+      combine(to_.across.back, {half_ + row * columns * kFewSize, kFewSize},
+              {pixels_[row * to_.across.inputs()], kFewSize}, count * kPanel);
     }
     std::fill(std::copy_n(stage_.bias + panel * kPanel, width, bias_), bias_ + kPanel, 0.f);
   }
@@ -87,13 +87,13 @@ class Features {
 
   // Turns gradients in the pixels into gradients in the points.
   void transform_gradients(Index count) {
-    const Index columns = to_.across.points();
-    for (Index row = 0; row < to_.down.span(); ++row) {
-      combine(to_.across.transform.forward, {pixels_[row * to_.across.span()], kFewSize},
+    const Index columns = to_.across.outputs();
+    for (Index row = 0; row < to_.down.inputs(); ++row) {
+      combine(to_.across.forward, {pixels_[row * to_.across.inputs()], kFewSize},
               {half_ + row * columns * kFewSize, kFewSize}, count * kPanel);
     }
     for (Index column = 0; column < columns; ++column) {
-      combine(to_.down.transform.forward, {half_ + column * kFewSize, columns * kFewSize},
+      combine(to_.down.forward, {half_ + column * kFewSize, columns * kFewSize},
               {points_[column], columns * kFewSize}, count * kPanel);
     }
   }
@@ -193,6 +193,9 @@ const char* Primary::mismatch() const {
     return "primary capsules take a real convolution";
   }
   if (!convolution.target.is_partition()) return "the feature map's tiles must not overlap";
+  if (convolution.target.grids[0].span != 1 || convolution.target.grids[0].tiles != 1) {
+    return "the feature map must be flat";
+  }
   if (outputs <= 0 || outputs % kLine) return "the outputs must fill whole cache lines";
   return convolution.mismatch();
 }

@@ -8,25 +8,47 @@ namespace {
 // The channels that are transformed at a time, so that half-transformed tiles stay in L1.
 constexpr Index kSlice = 128;
 
-// The part of a tile that is inside its image, and where that part begins.
-struct Window {
-  Range rows, columns;
-  Index offset;
+// The slots of a tile that are present, and where they lie in the array.
+class Place {
+ public:
+  Place(const Tiles& tiles, Index tile) : height_(tiles.grids[1].span) {
+    const auto coordinates = tiles.coordinates(tile);
+    Index stride = tiles.pixel_size();
+    for (int axis = 2; axis >= 0; --axis) {
+      const Grid& grid = tiles.grids[axis];
+      slots_[axis] = grid.slots(coordinates[axis]);
+      strides_[axis] = stride * grid.pitch;
+      offset_ += stride * grid.pixel(coordinates[axis], slots_[axis].begin);
+      stride *= grid.size;
+    }
+    offset_ += stride * tiles.in_array(tile / tiles.in_image());
+  }
 
-  bool is_empty() const { return rows.size() <= 0 || columns.size() <= 0; }
+  bool is_empty() const {
+    return std::min({slots_[0].size(), slots_[1].size(), slots_[2].size()}) <= 0;
+  }
+  // From the first line that is present to the last. In a volume, some between may be absent.
+  Range lines() const {
+    return {slots_[0].begin * height_ + slots_[1].begin,
+            (slots_[0].end - 1) * height_ + slots_[1].end};
+  }
+  bool has_gaps() const { return lines().size() > slots_[0].size() * slots_[1].size(); }
+
+  // Calls visit(line, its pixels) for each line that is present.
+  template <class Float, class Visit>
+  void for_each_line(Float* images, Visit visit) const {
+    for (Index plane = 0; plane < slots_[0].size(); ++plane) {
+      for (Index row = 0; row < slots_[1].size(); ++row) {
+        Float* first = images + offset_ + plane * strides_[0] + row * strides_[1];
+        visit(lines().begin + plane * height_ + row, Rows<Float>{first, strides_[2], slots_[2]});
+      }
+    }
+  }
+
+ private:
+  Range slots_[3];
+  Index strides_[3], offset_ = 0, height_;
 };
-
-Window locate(const Tiles& tiles, Index tile) {
-  const Index image = tiles.image_of(tile), place = tile % tiles.in_image();
-  const Index top = tiles.down.start + place / tiles.across.tiles * tiles.down.step;
-  const Index left = tiles.across.start + place % tiles.across.tiles * tiles.across.step;
-  const auto inside = [](const TiledAxis& axis, Index first) {
-    return Range{std::max<Index>(0, -first), std::min(axis.span(), axis.size - first)};
-  };
-  const Range rows = inside(tiles.down, top), columns = inside(tiles.across, left);
-  const Index row = image * tiles.down.size + top + rows.begin;
-  return {rows, columns, (row * tiles.across.size + left + columns.begin) * tiles.pixel_size()};
-}
 
 template <class Visit>
 void for_each_slice(Index channels, Visit visit) {
@@ -39,31 +61,30 @@ void for_each_slice(Index channels, Visit visit) {
 
 Index Tiles::panel_width(Index panel) const { return std::min(kPanel, channels - panel * kPanel); }
 
-Index Tiles::work_size() const { return down.span() * across.points() * kSlice; }
+Index Tiles::work_size() const { return down.inputs() * across.outputs() * kSlice; }
 
 void Tiles::gather(const float* images, Index tile, Rows<float> points, float* work) const {
   assert(0 <= tile && tile < count() && points.stride >= pixel_size());
-  const Window window = locate(*this, tile);
-  const Index size = pixel_size(), width = across.points();
-  if (window.is_empty()) {
+  const Place place(*this, tile);
+  const Index size = pixel_size(), width = across.outputs();
+  if (place.is_empty()) {
     for (Index point = 0; point < this->points(); ++point) std::fill_n(points[point], size, 0.f);
     return;
   }
-  const auto pixels = [&](Index row, Index channel) {
-    const float* first = images + window.offset + row * across.size * size + channel;
-    return Rows<const float>{first, size, window.columns};
-  };
-  if (down.transform.forward.is_one()) {
-    combine(across.transform.forward, pixels(0, 0), points, size);
+  if (down.forward.is_one()) {
+    place.for_each_line(images, [&](Index, const Rows<const float>& pixels) {
+      combine(across.forward, pixels, points, size);
+    });
     return;
   }
+  const Rows<float> lines{work, width * kSlice, place.lines()};
+  if (place.has_gaps()) std::fill_n(work, lines.present.size() * lines.stride, 0.f);
   for_each_slice(size, [&](Index channel, Index length) {
-    for (Index row = 0; row < window.rows.size(); ++row) {
-      combine(across.transform.forward, pixels(row, channel), {work + row * width * kSlice, kSlice},
-              length);
-    }
+    place.for_each_line(images + channel, [&](Index line, const Rows<const float>& pixels) {
+      if (down.reads(line)) combine(across.forward, pixels, {lines[line], kSlice}, length);
+    });
     for (Index column = 0; column < width; ++column) {
-      combine(down.transform.forward, {work + column * kSlice, width * kSlice, window.rows},
+      combine(down.forward, {work + column * kSlice, lines.stride, lines.present},
               {points[column] + channel, width * points.stride}, length);
     }
   });
@@ -72,36 +93,32 @@ void Tiles::gather(const float* images, Index tile, Rows<float> points, float* w
 void Tiles::scatter(Rows<const float> points, Index tile, float* images, const Epilogue& epilogue,
                     float* work) const {
   assert(0 <= tile && tile < count() && points.stride >= pixel_size());
-  const Index size = pixel_size(), width = across.points(), row_size = across.size * size;
-  const Write write = is_partition() ? Write::kSet : Write::kAdd;
-  if (write == Write::kAdd && tile % in_image() == 0) {
-    std::fill_n(images + image_of(tile) * down.size * row_size, down.size * row_size, 0.f);
-  }
-  const Window window = locate(*this, tile);
-  if (window.is_empty()) return;
-  const auto pixels = [&](Index row, Index channel) {
-    return Rows<float>{images + window.offset + row * row_size + channel, size, window.columns};
-  };
-  if (down.transform.back.is_one()) {
-    combine(across.transform.back, points, pixels(0, 0), size, write);
+  const Place place(*this, tile);
+  if (place.is_empty()) return;
+  const Index size = pixel_size(), width = across.outputs();
+  const Write write = is_disjoint() ? Write::kSet : Write::kAdd;
+  if (down.back.is_one()) {
+    place.for_each_line(images, [&](Index, const Rows<float>& pixels) {
+      combine(across.back, points, pixels, size, write);
+    });
   } else {
+    const Rows<float> lines{work, width * kSlice, place.lines()};
     for_each_slice(size, [&](Index channel, Index length) {
       for (Index column = 0; column < width; ++column) {
-        combine(down.transform.back, {points[column] + channel, width * points.stride},
-                {work + column * kSlice, width * kSlice, window.rows}, length);
+        combine(down.back, {points[column] + channel, width * points.stride},
+                {work + column * kSlice, lines.stride, lines.present}, length);
       }
-      for (Index row = 0; row < window.rows.size(); ++row) {
-        combine(across.transform.back, {work + row * width * kSlice, kSlice}, pixels(row, channel),
-                length, write);
-      }
+      place.for_each_line(images + channel, [&](Index line, const Rows<float>& pixels) {
+        combine(across.back, {lines[line], kSlice}, pixels, length, write);
+      });
     });
   }
   if (!epilogue.scale) return;
-  for (Index row = 0; row < window.rows.size(); ++row) {
-    for (Index column = 0; column < window.columns.size(); ++column) {
-      epilogue.apply(images, images, window.offset + row * row_size + column * size, size);
+  place.for_each_line(images, [&](Index, const Rows<float>& pixels) {
+    for (Index slot = pixels.present.begin; slot < pixels.present.end; ++slot) {
+      epilogue.apply(images, images, pixels[slot] - images, size);
     }
-  }
+  });
 }
 
 void Tiles::spread(const float* points, Index count, Index panel, Rows<float> products,
@@ -122,15 +139,18 @@ void Tiles::fold(Rows<const float> products, Index step, Index count, Index pane
 
 PixelPrefetch::PixelPrefetch(const Tiles& tiles, const float* images, Range range, Index steps)
     : images_(images) {
-  if (!images || tiles.down.span() < tiles.down.step) return;
+  const auto& [depth, down, across] = tiles.grids;
+  const Index extent = down.span * down.pitch;
+  if (!images || depth.span > 1 || extent < down.step) return;
   // Each tile asks for an equal share of the memory, in order. Where the range is a part of a row
   // of tiles, that serves the next row.
-  const Index image_size = tiles.down.size * tiles.across.size * tiles.pixel_size();
-  const Index lead = range.size() < tiles.across.tiles ? tiles.across.tiles : 0;
-  const Index overlap = std::max<Index>(0, tiles.down.start + tiles.down.span() - tiles.down.step);
+  const Index row_size = across.size * tiles.pixel_size();
+  const Index image_size = tiles.pixels() * tiles.pixel_size(), row = across.tiles * down.phases;
+  const Index lead = range.size() < row && row < tiles.in_image() ? row : 0;
+  const Index overlap = std::max<Index>(0, down.start + extent - down.step);
   const auto offset = [&](Index tile) {
     const Index share = (tile + lead) * image_size / tiles.in_image();
-    const Index below = tile % tiles.in_image() ? overlap * image_size / tiles.down.size : 0;
+    const Index below = tile % tiles.in_image() ? overlap * row_size : 0;
     return std::min(share + below, tiles.batch * image_size);
   };
   next_ = offset(range.begin);

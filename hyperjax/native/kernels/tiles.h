@@ -7,6 +7,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <vector>
 
 #include "combine.h"
@@ -18,27 +20,45 @@ namespace hyperjax {
 // Channels are multiplied in panels of this many.
 constexpr Index kPanel = 32;
 
-struct TiledAxis {
-  Transform transform;  // From the pixels that a tile spans to its points.
-  Index size;           // The pixels in the image.
-  Index tiles;
-  Index start, step;  // Tile t begins at pixel start + t · step, which may be outside the image.
+// The tiles along one axis. A tile has `span` slots, on pixels that lie `pitch` apart. A dilated
+// window needs several interleaved `phases` of tiles.
+struct Grid {
+  Index size = 1;       // The pixels in the image.
+  Range used = {0, 1};  // Those that the convolution involves. A slot on any other is absent.
+  Index span = 1, pitch = 1;
+  Index tiles = 1;  // In all phases.
+  Index start = 0, step = 1;
+  Index phases = 1, phase_step = 1;
 
-  Index span() const { return transform.inputs(); }
-  Index points() const { return transform.outputs(); }
-  bool is_partition() const { return start == 0 && span() == step && tiles * step >= size; }
-  Range inside(Range range) const {
-    return {std::max<Index>(0, range.begin), std::min(range.end, size)};
+  Index pixel(Index tile, Index slot) const {
+    if (phases == 1) return start + tile * step + slot * pitch;
+    return start + tile / phases * step + tile % phases * phase_step + slot * pitch;
   }
-  Range pixels(Index tile) const {
-    return inside({start + tile * step, start + tile * step + span()});
+  // Those that are present.
+  Range slots(Index tile) const {
+    const auto reaching = [&, first = pixel(tile, 0)](Index limit) {
+      const Index distance = std::max<Index>(0, limit - first);
+      return std::min(span, pitch == 1 ? distance : divide_up(distance, pitch));
+    };
+    return {reaching(used.begin), reaching(used.end)};
+  }
+  bool is_sound() const {
+    return 0 <= used.begin && used.end <= size && std::min({span, pitch, tiles, step, phases}) > 0;
+  }
+  bool is_disjoint() const { return phases == pitch && phase_step == 1 && step == span * pitch; }
+  bool is_partition() const {
+    return is_disjoint() && used.size() == size && start <= 0 &&
+           start + tiles / phases * step >= size;
   }
 };
 
-// The layout of (batch, height, width, components · channels).
+// The layout of (batch, depth, height, width, components · channels). A line of a tile is its slots
+// at one depth and height.
 struct Tiles {
   Index batch;
-  TiledAxis down, across;
+  std::array<Grid, 3> grids;
+  Transform down;                    // From lines to rows of points.
+  Transform across;                  // From the slots in a line to the points in a row.
   Transform algebra;                 // From components to products.
   Index channels;                    // In one component.
   std::vector<Index> selected = {};  // Where the batch's images lie in the array, if not in a row.
@@ -48,13 +68,16 @@ struct Tiles {
     batch = static_cast<Index>(images.size());
     selected = images;
   }
-  // The image of the array that holds a tile.
-  Index image_of(Index tile) const {
-    return selected.empty() ? tile / in_image() : selected[tile / in_image()];
+  Index in_array(Index image) const { return selected.empty() ? image : selected[image]; }
+  // A tile's number along each axis.
+  std::array<Index, 3> coordinates(Index tile) const {
+    const Index row = tile / grids[2].tiles;
+    return {row / grids[1].tiles % grids[0].tiles, row % grids[1].tiles, tile % grids[2].tiles};
   }
-  Index in_image() const { return down.tiles * across.tiles; }
+  Index in_image() const { return grids[0].tiles * grids[1].tiles * grids[2].tiles; }
   Index count() const { return batch * in_image(); }
-  Index points() const { return down.points() * across.points(); }
+  Index pixels() const { return grids[0].size * grids[1].size * grids[2].size; }
+  Index points() const { return down.outputs() * across.outputs(); }
   Index products() const { return algebra.outputs(); }
   Index pixel_size() const { return algebra.inputs() * channels; }
   Index panels() const { return divide_up(channels, kPanel); }
@@ -63,9 +86,15 @@ struct Tiles {
   // whole kilobytes would all fall in a few sets of the cache.
   Index point_size() const { return round_up(pixel_size() - channels + product_size(), kLine); }
   Index product_size() const { return round_up(channels + (channels % 256 == 0), kLine); }
-  // Whether every pixel belongs to just one tile. If not, one thread must scatter all the tiles of
-  // an image, in order.
-  bool is_partition() const { return down.is_partition() && across.is_partition(); }
+  // Whether no two tiles share a pixel. If some do, one thread must scatter all the tiles of an
+  // image, in order.
+  bool is_disjoint() const {
+    return std::all_of(grids.begin(), grids.end(), std::mem_fn(&Grid::is_disjoint));
+  }
+  // Whether they also leave no pixel out. If not, the images must be cleared before a scatter.
+  bool is_partition() const {
+    return std::all_of(grids.begin(), grids.end(), std::mem_fn(&Grid::is_partition));
+  }
 
   // `work` has room for work_size() floats.
   Index work_size() const;
