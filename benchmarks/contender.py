@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +20,6 @@ _WORKLOADS = {
     "torch": "benchmarks.torch_workloads",
     "onnxruntime": "benchmarks.onnx_workloads",
 }
-_SECONDS_IN_A_TURN = 0.4
 # Holds every library in either framework to AVX2.
 _AVX2 = {
     "HYPERJAX_KERNELS": "avx2",
@@ -46,7 +46,6 @@ class Contender:
 
     def __init__(self, name: str, case: Case, cache: str) -> None:
         self.name = name
-        self.times: list[float] = []
         environment = {"TORCHINDUCTOR_CACHE_DIR": cache, **os.environ, "XDG_CACHE_HOME": cache}
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the GPU.
         if "+avx2" in name:
@@ -57,33 +56,43 @@ class Contender:
             subprocess.run(export, cwd=root, env=environment, check=True)
         python = torch_python() if name.startswith("torch") else sys.executable
         self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.contender", name, json.dumps(case)],
+            [python, "-m", "benchmarks.contender", name],
             cwd=root,
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.first_call, self.device = self._ask("start")
+        self.start(case)
 
-    def take_turn(self) -> None:
-        self.times.append(self._ask("turn"))
+    def start(self, case: Case) -> None:
+        """Drops any earlier case, and makes the first call of this one."""
+        self.times: list[float] = []
+        self.first_call, self.device = self._ask(case)
+
+    def take_turn(self, seconds: float = 0.4) -> None:
+        self.times.append(self._ask(seconds))
+
+    def ratio_to(self, baseline: "Contender") -> float:
+        """The median, over the rounds, of how many times as fast this was."""
+        pairs = zip(baseline.times, self.times, strict=True)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
 
     def finish(self) -> tuple[int, int | None]:
         """Ends the process. Returns its peak bytes, and the operations in a call if counted."""
-        answer = self._ask("finish")
+        answer = self._ask(None)
         self._process.wait()
         return answer
 
-    def _ask(self, request: str) -> Any:
+    def _ask(self, request: Case | float | None) -> Any:
         assert self._process.stdin and self._process.stdout
-        print(request, file=self._process.stdin, flush=True)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             return json.loads(answer)
         raise SystemExit(f"The contender {self.name} failed; its error is above.")
 
 
-def _serve(name: str, case: Case) -> None:
+def _serve(name: str) -> None:
     # Libraries may print too, so only the answers go where the parent reads.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -91,7 +100,6 @@ def _serve(name: str, case: Case) -> None:
     def send(answer: Any) -> None:
         print(json.dumps(answer), file=answers, flush=True)
 
-    input()
     framework, _, variant = name.partition("+")[0].partition(":")
     if "+heap" in name:
         importlib.import_module("hyperjax.cli.process").keep_freed_memory()
@@ -101,26 +109,24 @@ def _serve(name: str, case: Case) -> None:
         importlib.import_module("hyperjax.cli.process").cache_compilations()
     module = importlib.import_module(_WORKLOADS[framework])
 
-    start = time.perf_counter()
-    workload = module.workload(case, variant)
-    workload.run(1)
-    send((time.perf_counter() - start, workload.device))
-
     def seconds_a_call(calls: int) -> float:
         start = time.perf_counter()
         workload.run(calls)
         return (time.perf_counter() - start) / calls
 
-    calls = 0
-    while input() == "turn":
-        # While a contender waits, others take the caches, and a virtual machine its freed pages.
-        untimed = seconds_a_call(1)
-        calls = calls or math.ceil(_SECONDS_IN_A_TURN / untimed)
-        send(seconds_a_call(calls))
+    while (request := json.loads(input())) is not None:
+        if isinstance(request, list):
+            start = time.perf_counter()
+            workload = module.workload(Case(*request), variant)
+            workload.run(1)
+            send((time.perf_counter() - start, workload.device))
+        else:
+            # While this one waits, others take the caches, and a virtual machine its freed pages.
+            send(seconds_a_call(math.ceil(request / seconds_a_call(1))))
     unit = 1 if sys.platform == "darwin" else 1024
     peak = workload.device_peak() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     send((peak, workload.operations() if workload.operations else None))
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Case(*json.loads(sys.argv[2])))
+    _serve(sys.argv[1])

@@ -22,12 +22,13 @@ _PEAK_SIDE = {"cpu": 2048, "gpu": 8192}
 
 
 def workload(case: Case, variant: str) -> Workload:
-    """``variant`` is a `method`, or empty for the default."""
+    """``variant`` is a `method`, "real" for the model without its options, or empty."""
     if case.task == "matmul":
         return _matmul(case.dtype)
-    if case.model in LAYERS:
+    if case.name in LAYERS:
         return _layer_workload(case, variant)
-    model = hj.models.create(case.model, _CLASSES, dtype=case.dtype, method=variant or "auto")
+    fields = {} if variant == "real" else case.options | {"method": variant or "auto"}
+    model = hj.models.create(case.name, _CLASSES, dtype=case.dtype, **fields)
     shape = (case.size, case.size, case.channels)
     is_resnet = isinstance(model, hj.models.ResNet)
     name, rate, decay = ("sgd", 0.01, 1e-4) if is_resnet else ("adam", 1e-4, 0.0)
@@ -68,12 +69,23 @@ def workload(case: Case, variant: str) -> Workload:
 def layer(case: Case, variant: str = "") -> nn.Module:
     """The variant "flax_rnn" has the cells in Flax's own loop."""
     method = "auto" if variant in ("", "flax_rnn") else variant
-    if case.model == "phm_dense":
-        return hj.PHMDense(case.channels, dtype=case.dtype, method=method)
+    if case.name != "qlstm":
+        return _linear(case, dtype=case.dtype, method=method)
     dense = functools.partial(hj.QuaternionDense, dtype=case.dtype, method=method)
     rnn = nn.RNN if variant == "flax_rnn" else hj.HyperRNN
     forward, backward = (rnn(hj.HyperLSTMCell(case.channels, dense)) for _ in range(2))
     return nn.Bidirectional(forward, backward)
+
+
+def _linear(case: Case, **fields: Any) -> nn.Module:
+    algebra, kind = case.name.split("_")
+    family, options = "PHM" if algebra == "phm" else algebra.title(), case.options
+    if kind == "dense":
+        return getattr(hj, f"{family}Dense")(**options, **fields)
+    window = (options["window"],) * options["rank"]
+    fields |= {"kernel_dilation": options["dilation"], "feature_group_count": options["groups"]}
+    conv = getattr(hj, f"{family}ConvTranspose" if options["transposed"] else f"{family}Conv")
+    return conv(options["features"], window, strides=options["stride"], **fields)
 
 
 def _layer_workload(case: Case, variant: str) -> Workload:

@@ -31,7 +31,7 @@ def _export(case: Case) -> None:
     import hyperjax as hj
     from hyperjax.weights import export, onnx_files
 
-    model, trial = hj.models.create(case.model, _CLASSES), _images(case)[:2]
+    model, trial = hj.models.create(case.name, _CLASSES, **case.options), _images(case)[:2]
     variables = jax.jit(model.init)(jax.random.key(0), trial)
     content = onnx_files.to_bytes(export.scores_function(model, variables), trial, {})
     _file().parent.mkdir(parents=True, exist_ok=True)

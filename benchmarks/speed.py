@@ -1,7 +1,8 @@
 """Times hyperjax beside PyTorch and onnxruntime, in turns, so that a noisy machine slows all alike.
 
-    python -m benchmarks.speed                  every model
+    python -m benchmarks.speed                  every model and layer
     python -m benchmarks.speed --headline       qphm18 and qcn
+    python -m benchmarks.speed --layers         single layers, beside PyTorch's real ones
     python -m benchmarks.speed qphm18:64:3:8:train --contenders hyperjax hyperjax:block torch
 
 A "+heap" contender has the allocator setting that train.py makes, and a "+avx2" one is held to
@@ -20,18 +21,16 @@ from benchmarks.cases import Case
 from benchmarks.contender import Contender
 from hyperjax.native import library
 
-_CONTENDERS = ["hyperjax", "hyperjax+heap", "torch", "torch:channels_last", "torch:compile"]
-_CONTENDERS += ["onnxruntime"]
 _AVX2_CONTENDERS = ["hyperjax+avx2", "torch+avx2"]
 _SUMMARY = "| {} | {} | {} | {} | {} | {} | {} | {} | {} |"
 _SUMMARY_HEADER = (
     "Case",
-    "ms, ours / eager",
-    "× eager",
+    "ms, ours / baseline",
+    "× baseline",
     "To reach",
-    "× fastest",
+    "× fastest PyTorch",
     "× onnxruntime",
-    "× eager, +heap",
+    "× baseline, +heap",
     "× eager, AVX2",
     "Peak",
 )
@@ -77,8 +76,7 @@ def race(case: Case, names: Sequence[str], rounds: int, peak: float) -> str:
     def ratio(baseline: str, name: str) -> str:
         if baseline not in field or name not in field:
             return "-"
-        pairs = zip(field[baseline].times, field[name].times, strict=True)
-        return f"{statistics.median(theirs / ours for theirs, ours in pairs):.2f}"
+        return f"{field[name].ratio_to(field[baseline]):.2f}"
 
     def share(name: str) -> str:
         return f"{operations / medians[name] / peak:.0%}" if operations else "-"
@@ -90,14 +88,17 @@ def race(case: Case, names: Sequence[str], rounds: int, peak: float) -> str:
         cells = f"{1e3 * medians[name]:.1f}", spread, *ratios, share(name), first[name]
         print(_ROW.format(name, *cells, finals[name][0] // 2**20), flush=True)
 
-    ours = names[0]
+    ours, baseline = names[0], cases.baseline(case)
     digits = 2 if medians[ours] < 0.01 else 0
-    shown = [1e3 * medians[name] for name in (ours, "torch") if name in field]
+    shown = [1e3 * medians[name] for name in (ours, baseline) if name in field]
     times = " / ".join(f"{time:,.{digits}f}" for time in shown)
-    others = ratio("torch", f"{ours}+heap"), ratio("torch+avx2", f"{ours}+avx2")
+    others = ratio(baseline, f"{ours}+heap"), ratio("torch+avx2", f"{ours}+avx2")
     goal = (field[ours].device.startswith("cpu") and cases.target(case)) or "-"
-    rivals = ratio(fastest, ours), ratio("onnxruntime", ours)
-    return _SUMMARY.format(case, times, ratio("torch", ours), goal, *rivals, *others, share(ours))
+    rivals = (
+        f"{ratio(fastest, ours)} {fastest.partition(':')[2]}".strip(),
+        ratio("onnxruntime", ours),
+    )
+    return _SUMMARY.format(case, times, ratio(baseline, ours), goal, *rivals, *others, share(ours))
 
 
 def main() -> None:
@@ -105,22 +106,24 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", metavar="MODEL:SIZE:CHANNELS:BATCH:TASKS")
-    parser.add_argument("--headline", action="store_true", help="only qphm18 and qcn")
-    parser.add_argument("--all", dest="headline", action="store_false", help="the default")
-    parser.add_argument("--contenders", nargs="+", help=f"by default {' '.join(_CONTENDERS)}")
+    lists = {"headline": cases.HEADLINE, "models": cases.MODELS, "layers": cases.SINGLE_LAYERS}
+    for flag, listed in (lists | {"all": cases.TARGETS}).items():
+        parser.add_argument(f"--{flag}", dest="listed", action="store_const", const=listed)
+    parser.add_argument("--contenders", nargs="+", help="by default all that suit a case")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.set_defaults(listed=cases.TARGETS)
     arguments = parser.parse_args()
 
     peak = matmul_peak(arguments.dtype, arguments.rounds)
     print("peak: the operations of the plain definition, as a share of that. We do fewer.")
     print("first: from making the model to its first result, with a cold / warm compilation cache.")
     rows = []
-    for text in arguments.cases or (cases.HEADLINE if arguments.headline else cases.TARGETS):
+    for text in arguments.cases or arguments.listed:
         has_avx2 = text in cases.HEADLINE and library.in_use() == "avx512"
-        usual = _CONTENDERS + (_AVX2_CONTENDERS if has_avx2 else [])
         for case in cases.parse(text, arguments.dtype):
-            names = arguments.contenders or cases.LAYERS.get(case.model, usual)
+            usual = cases.contenders(case) + (_AVX2_CONTENDERS if has_avx2 else [])
+            names = arguments.contenders or usual
             rows.append(race(case, names, arguments.rounds, peak))
     print(
         "", _SUMMARY.format(*_SUMMARY_HEADER), "|---" * len(_SUMMARY_HEADER) + "|", *rows, sep="\n"

@@ -5,6 +5,9 @@ convolution, as the published PyTorch libraries do. Given our models' weights,
 these give our models' values: tests/benchmarks checks that.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -33,27 +36,40 @@ class BlockConv(nn.Module):
         return F.conv2d(x, torch.cat(rows), None, self.stride, self.padding)
 
 
-def conv_norm(n: int, inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    conv: nn.Module
-    if n == 1:
-        conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    else:
-        conv = BlockConv(n, inputs, outputs, size, stride)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+class PHMConv(BlockConv):
+    def __init__(self, n: int, *sizes: int):
+        super().__init__(n, *sizes)
+        self.rule = nn.Parameter(torch.randn(n, n, n) / n**0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        blocks = torch.einsum("coi,cab...->oaib...", self.rule, self.parts)
+        return F.conv2d(x, blocks.flatten(2, 3).flatten(0, 1), None, self.stride, self.padding)
+
+
+def real_conv(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+# Takes the inputs, the outputs, the window and the stride.
+Conv = Callable[[int, int, int, int], nn.Module]
+
+
+def conv_norm(conv: Conv, inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(conv(inputs, outputs, size, stride), nn.BatchNorm2d(outputs))
 
 
 class Residual(nn.Module):
-    def __init__(self, n: int, inputs: int, width: int, stride: int, bottleneck: bool):
+    def __init__(self, conv: Conv, inputs: int, width: int, stride: int, bottleneck: bool):
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
         if bottleneck:
             plan = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
         else:
             plan = [(inputs, width, 3, stride), (width, width, 3, 1)]
-        layers = [m for spec in plan for m in (conv_norm(n, *spec), nn.ReLU())]
+        layers = [m for spec in plan for m in (conv_norm(conv, *spec), nn.ReLU())]
         self.body = nn.Sequential(*layers[:-1])
         same = stride == 1 and inputs == self.outputs
-        self.skip = nn.Identity() if same else conv_norm(n, inputs, self.outputs, 1, stride)
+        self.skip = nn.Identity() if same else conv_norm(conv, inputs, self.outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.body(x) + self.skip(x))
@@ -62,14 +78,19 @@ class Residual(nn.Module):
 class ResNet(nn.Module):
     """The head is a real dense layer: it is under 0.01% of the work either way."""
 
-    def __init__(self, n: int, width: int, depth: int):
+    def __init__(self, n: int, width: int, depth: int, stem: str = "small", is_phm: bool = False):
         super().__init__()
-        self.channels = max(n, 3)
-        layers, inputs = [conv_norm(n, self.channels, width, 3), nn.ReLU()], width
+        self.channels, inputs = max(n, 3), width
+        conv = real_conv if n == 1 else functools.partial(PHMConv if is_phm else BlockConv, n)
+        if stem == "small":
+            layers = [conv_norm(conv, self.channels, width, 3), nn.ReLU()]
+        else:
+            pooled = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+            layers = [conv_norm(conv, self.channels, width, 7, 2), pooled]
         for stage, count in enumerate([2, 2, 2, 2] if depth == 18 else [3, 4, 6, 3]):
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                block = Residual(n, inputs, width << stage, stride, depth == 50)
+                block = Residual(conv, inputs, width << stage, stride, depth == 50)
                 layers.append(block)
                 inputs = block.outputs
         self.body, self.head = nn.Sequential(*layers), nn.Linear(inputs, CLASSES)
@@ -134,13 +155,43 @@ class CapsuleNet(nn.Module):
         return (margin.sum() + 5e-4 * ((image.flatten(1) - x.flatten(1)) ** 2).sum()) / len(x)
 
 
+def exp_squash(s: Tensor) -> Tensor:
+    norm = s.norm(dim=-1, keepdim=True)
+    return s * -torch.expm1(-norm) / norm
+
+
+class EfficientCapsuleNet(CapsuleNet):
+    """It has QCN's decoder and loss."""
+
+    def __init__(self, size: int, channels: int):
+        super().__init__("qcn", size, channels)
+        widths, layers = [channels, 32, 64, 64, 128], []
+        for spec in zip(widths, widths[1:], [5, 3, 3, 3], [1, 1, 1, 2], strict=False):
+            layers += [nn.Conv2d(*spec), nn.ReLU(True), nn.BatchNorm2d(spec[1])]
+        self.primary = nn.Sequential(*layers, nn.Conv2d(128, 128, (size - 9) // 2, groups=128))
+        self.transform = nn.Parameter(0.1 * torch.randn(16, CLASSES, 8, 16))
+        self.prior = nn.Parameter(torch.zeros(16, CLASSES))
+
+    def forward(self, x: Tensor) -> Tensor:
+        primary = exp_squash(self.primary(x).reshape(len(x), -1, 8))
+        votes = torch.einsum("bid,ijde->bije", primary, self.transform)
+        logits = (votes * votes.sum(1, keepdim=True)).sum(-1) / votes.shape[-1] ** 0.5
+        return exp_squash(((logits.softmax(-1) + self.prior)[..., None] * votes).sum(1))
+
+
 def create(
-    name: str, size: int, channels: int
+    name: str, size: int, channels: int, stem: str = "small", conv: str = "", n: int = 0
 ) -> tuple[ResNet | CapsuleNet, torch.optim.Optimizer]:
-    """The named model, and its paper's optimiser."""
-    if name in ("capsnet", "qcn", "qcn_plus"):
-        capsules = CapsuleNet(name, size, channels)
+    """The named model, and its paper's optimiser. ``conv`` may be "phm", with its ``n``."""
+    if not name[-1].isdigit():
+        is_efficient = name == "efficient_capsnet"
+        capsules = (
+            EfficientCapsuleNet(size, channels)
+            if is_efficient
+            else CapsuleNet(name, size, channels)
+        )
         return capsules, torch.optim.Adam(capsules.parameters(), 1e-4)
-    n, width = {"resnet": (1, 64), "qphm": (4, 112), "vphm": (3, 90)}[name[:-2]]
-    model = ResNet(n, width, int(name[-2:]))
+    quaternions = 112 if stem == "small" else 128
+    own_n, width = {"resnet": (1, 64), "qphm": (4, quaternions), "vphm": (3, 90)}[name[:-2]]
+    model = ResNet(n or own_n, width, int(name[-2:]), stem, conv == "phm")
     return model, torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, nesterov=True)

@@ -1,8 +1,13 @@
-"""PyTorch versions of single layers, which build the block matrix once in each call."""
+"""PyTorch versions of single layers.
+
+A dense layer or a convolution stands against the real one of its size, which is the least that a
+block kernel can cost. The others build their block matrices once in each call.
+"""
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.cases import Case
 from benchmarks.torch_baseline import HAMILTON_SIGNS
 
 
@@ -63,5 +68,23 @@ def _block_matrix(kernel: Tensor) -> Tensor:
     return torch.cat(rows, 1).flatten(0, 1)
 
 
-def create(name: str, width: int, variant: str) -> nn.Module:
-    return PHMDense(width) if name == "phm_dense" else QuaternionLSTM(width, variant == "fused")
+def create(case: Case, variant: str) -> nn.Module:
+    if case.name == "qlstm":
+        return QuaternionLSTM(case.channels, variant == "fused")
+    if variant == "block":
+        return PHMDense(case.channels)
+    if case.name.endswith("_dense"):
+        return nn.Linear(case.channels, case.options["features"])
+    return _convolution(case.channels, **case.options)
+
+
+def _convolution(
+    channels: int, features: int, rank: int, window: int, transposed: bool, **steps: int
+) -> nn.Module:
+    """Its output has the size that "SAME" gives, where the stride divides the input's."""
+    excess = (window - 1) * steps["dilation"] + 1 - steps["stride"]
+    steps["padding"] = max(0, (excess + 1) // 2)
+    if transposed:
+        steps["output_padding"] = 2 * steps["padding"] - excess
+    kind = getattr(nn, f"ConvTranspose{rank}d" if transposed else f"Conv{rank}d")
+    return kind(channels, features, window, **steps)

@@ -15,14 +15,14 @@ _Parts = tuple[torch.nn.Module, torch.optim.Optimizer, Callable[[], torch.Tensor
 def workload(case: Case, variant: str) -> Workload:
     """``variant`` is "channels_last", "compile" (also channels-last), or empty for eager.
 
-    The LSTM has "fused" too.
+    The LSTM has "fused" too, and "block" is a PHM dense layer in place of the real one.
     """
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     # As JAX does by default: TF32 products, and the best of cuDNN's algorithms.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
     with torch.device(device):
-        parts = (_layer if case.model in LAYERS else _network)(case, variant)
+        parts = (_layer if case.name in LAYERS else _network)(case, variant)
     (model, optimiser, forward), training = parts, case.task == "train"
     model.train(training)
     if variant == "compile":
@@ -54,7 +54,7 @@ def workload(case: Case, variant: str) -> Workload:
 
 
 def _network(case: Case, variant: str) -> _Parts:
-    model, optimiser = torch_baseline.create(case.model, case.size, case.channels)
+    model, optimiser = torch_baseline.create(case.name, case.size, case.channels, **case.options)
     x = torch.rand(case.batch, case.channels, case.size, case.size)
     labels = torch.arange(case.batch) % torch_baseline.CLASSES
     if variant:
@@ -66,8 +66,11 @@ def _network(case: Case, variant: str) -> _Parts:
 
 
 def _layer(case: Case, variant: str) -> _Parts:
-    model = torch_layers.create(case.model, case.channels, variant)
-    x = torch.randn(case.batch, *case.example_shape, requires_grad=case.task == "train")
+    model = torch_layers.create(case, variant)
+    x = torch.randn(case.batch, *case.example_shape)
+    if case.name.endswith("_conv"):  # As it is, it has its channels last.
+        x = x.movedim(-1, 1) if variant else x.movedim(-1, 1).contiguous()
+    x.requires_grad_(case.task == "train")
 
     def loss() -> torch.Tensor:
         x.grad = None

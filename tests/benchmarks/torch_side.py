@@ -1,5 +1,6 @@
 """Run where PyTorch is: gives the baseline each case's weights, and saves what it computes."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks import torch_baseline, torch_layers
+from benchmarks.cases import Case
 
 
 def put(parameter, value):
@@ -24,6 +26,8 @@ def load(module, weights, path):
         put(module.running_var, ours["var"])
     elif isinstance(module, torch_baseline.BlockConv):
         put(module.parts, ours["kernel"].permute(0, 4, 3, 1, 2))
+        if hasattr(module, "rule"):
+            put(module.rule, ours["rule"])
     elif isinstance(module, nn.ConvTranspose2d):
         put(module.weight, ours["kernel"].flip(0, 1).permute(2, 3, 0, 1))
     elif isinstance(module, nn.Conv2d):
@@ -42,8 +46,13 @@ def channels_first(weights, keys, channels, axis=-1):
 
 
 def resnet(name, weights):
-    n = {"resnet": 1, "qphm": 4, "vphm": 3}[name[:-2]]
-    model = torch_baseline.ResNet(n, len(weights["stem/norm/scale"]), int(name[-2:]))
+    name, _, option = name.partition(",")
+    n = 4 if option == "phm" else {"resnet": 1, "qphm": 4, "vphm": 3}[name[:-2]]
+    sizes, stem = (
+        (len(weights["stem/norm/scale"]), int(name[-2:])),
+        "imagenet" if option == "imagenet" else "small",
+    )
+    model = torch_baseline.ResNet(n, *sizes, stem, option == "phm")
     blocks = sorted({key.split("/")[0] for key in weights if key.startswith("stage")})
     pairs = [(model.body[0], "stem")]
     for block, path in zip(model.body[2:], blocks, strict=True):
@@ -62,8 +71,8 @@ def resnet(name, weights):
 
 
 def capsule_net(name, weights, size, channels):
-    model = torch_baseline.CapsuleNet(name, size, channels)
-    if name != "capsnet":
+    model, _ = torch_baseline.create(name, size, channels)
+    if name.startswith("qcn"):
         channels_first(weights, ["primary/capsules/kernel"], 256, axis=0)
     if name == "qcn_plus":
         paths = ["dense", "norm", *(f"deconv{i}" for i in range(7))]
@@ -72,17 +81,22 @@ def capsule_net(name, weights, size, channels):
     else:
         paths = ["dense0", "dense1", "dense2"]
         channels_first(weights, ["decoder/dense2/kernel", "decoder/dense2/bias"], channels)
-    load(model.primary[0], weights, "primary/conv")
-    load(model.primary[-1], weights, "primary/capsules")
+    primary = ["conv", "capsules"]
+    if name == "efficient_capsnet":
+        primary = [*(f"{kind}{i}" for i in range(4) for kind in ("conv", "norm")), "depthwise"]
+        put(model.prior, weights["routing/prior"])
     put(model.transform, weights["routing/transform"])
-    layers = [layer for layer in model.decoder if hasattr(layer, "weight")]
-    for layer, path in zip(layers, paths, strict=True):
-        load(layer, weights, f"decoder/{path}")
+    for stage, names in (("primary", primary), ("decoder", paths)):
+        layers = [layer for layer in getattr(model, stage) if hasattr(layer, "weight")]
+        for layer, path in zip(layers, names, strict=True):
+            load(layer, weights, f"{stage}/{path}")
     return model
 
 
 def layer(name, weights, width, variant):
-    model = torch_layers.create(name, width, variant)
+    model = torch_layers.create(
+        Case(name, 0, width, 0, ""), "block" if name == "phm_dense" else variant
+    )
     if name == "phm_dense":
         model.load_state_dict(weights)
         return model
@@ -97,8 +111,18 @@ def layer(name, weights, width, variant):
     return model
 
 
+def sizes(case):
+    """Of one example's output, and of the weights."""
+    with torch.device("meta"):
+        model, x = torch_layers.create(case, ""), torch.zeros(1, *case.example_shape)
+    return model(x.movedim(-1, 1)).numel(), model.weight.numel()
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    if (file := Path(sys.argv[1], "sizes.json")).exists():
+        cases = json.loads(file.read_text())
+        file.write_text(json.dumps({text: sizes(Case(*json.loads(text))) for text in cases}))
     for file in sorted(Path(sys.argv[1]).glob("*.npz")):
         weights = {key: torch.tensor(value) for key, value in np.load(file).items()}
         if "inputs" in weights:
