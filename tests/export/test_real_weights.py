@@ -1,6 +1,7 @@
 """PyTorch's own layers take the real weights, and compute the same with them."""
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from hyperjax.testing import assert_close
@@ -13,6 +14,7 @@ def real_weights(name, folder):
     return load_file(folder / "real.safetensors")
 
 
+@pytest.mark.slow
 def test_pytorch_gives_the_models_scores(tmp_path):
     names = ("own", "own_nnx", "adapted", "qphm")
     for name in names:

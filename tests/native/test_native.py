@@ -365,6 +365,7 @@ def test_every_handler_refuses_an_array_that_does_not_fit_the_others(name):
 
 @needs_kernels
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+@pytest.mark.slow
 def test_a_failed_allocation_is_an_error():
     script = """
 import resource, jax, jax.numpy as jnp, hyperjax as hj

@@ -96,6 +96,7 @@ def test_a_new_length_of_series_leaves_no_table_behind(layer, length):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not library.in_use(), reason="reads /proc")
+@pytest.mark.slow
 def test_a_wide_layer_gives_its_scratch_back():
     script = """
 import resource, jax, jax.numpy as jnp, hyperjax as hj

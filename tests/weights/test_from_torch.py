@@ -16,6 +16,8 @@ from hyperjax.weights.torch_import import starting_variables
 from tests.data.refusals import refused
 from tests.pytorch import run_torch_side
 
+pytestmark = pytest.mark.slow
+
 UP = {"kernel_size": (3, 2), "strides": 2, "padding": ((1, 2), (0, 0))}
 VALID = {"kernel_size": (3, 2), "padding": "VALID"}
 QUATERNION = {f"{part}_weight": np.ones((2, 3)) for part in "rijk"} | {"bias": np.ones(12)}
