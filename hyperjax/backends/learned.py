@@ -10,7 +10,7 @@ from jax import lax
 
 from hyperjax.backends.base import Backend, Weights
 from hyperjax.native.primitive import Arrays, Operation, Shape, Tangents
-from hyperjax.ops.block import Epilogue, block_kernel, real_convolution, swap_channel_blocks
+from hyperjax.ops.block import Epilogue, block_convolution, block_kernel, real_convolution
 from hyperjax.ops.factors import factorise
 from hyperjax.ops.geometry import Geometry
 
@@ -78,11 +78,8 @@ class _Product(Operation):
         return [*other_way(*cotangents, *weights), *len(weights) * [None]]
 
     def _by_block(self, kernel: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        def product(x: jax.Array) -> jax.Array:
-            y = self._convolve(swap_channel_blocks(x, self.n, self.geometry.groups), kernel)
-            return swap_channel_blocks(y, self.geometry.groups, self.n)
-
-        return self._oriented(product)
+        options = self.n, self.geometry, self.precision
+        return self._oriented(lambda x: block_convolution(x, kernel, *options))
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         return real_convolution(x, kernel, self.geometry, self.precision)

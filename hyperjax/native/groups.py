@@ -9,14 +9,14 @@ from jax import lax
 from hyperjax.native import library
 from hyperjax.native.layout import three_axes, windows, with_three_axes
 from hyperjax.native.primitive import Arrays, Bilinear
-from hyperjax.ops.block import real_convolution, swap_channel_blocks
+from hyperjax.ops.block import block_convolution
 from hyperjax.ops.geometry import Geometry
 
 
 def convolve(
     x: jax.Array, kernel: jax.Array, n: int, geometry: Geometry, precision: lax.PrecisionLike
 ) -> jax.Array:
-    """By a block kernel. The channels of ``x`` and of the result are ``(n, groups, rest)``."""
+    """The values of `block_convolution`."""
     shapes = x.shape[1:], (*geometry.outputs, kernel.shape[-1]), (kernel.shape,)
     return _ByGroups("output", *shapes, n, geometry, precision)(x, kernel)[0]
 
@@ -29,9 +29,7 @@ class _ByGroups(Bilinear):
 
     def portable(self, *operands: jax.Array) -> Arrays:
         def product(x: jax.Array, weights: Arrays) -> jax.Array:
-            x = swap_channel_blocks(x, self.n, self.geometry.groups)
-            y = real_convolution(x, weights[0], self.geometry, self.precision)
-            return swap_channel_blocks(y, self.geometry.groups, self.n)
+            return block_convolution(x, weights[0], self.n, self.geometry, self.precision)
 
         return self.derive(product, operands)
 

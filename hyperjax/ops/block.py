@@ -72,6 +72,14 @@ def swap_channel_blocks(x: jax.Array, outer: int, inner: int) -> jax.Array:
     return blocks.swapaxes(-3, -2).reshape(x.shape)
 
 
+def block_convolution(
+    x: jax.Array, kernel: jax.Array, n: int, geometry: Geometry, precision: lax.PrecisionLike
+) -> jax.Array:
+    """By a `block_kernel`. The channels of ``x`` and of the result are ``(n, groups, rest)``."""
+    y = real_convolution(swap_channel_blocks(x, n, geometry.groups), kernel, geometry, precision)
+    return swap_channel_blocks(y, geometry.groups, n)
+
+
 def real_convolution(
     x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
 ) -> jax.Array:

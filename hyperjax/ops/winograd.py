@@ -78,12 +78,12 @@ class Tiling(NamedTuple):
         axis = self.axis
         point, tile, folded = xp.indices((self.points, self.tiles, self.folded), np.int32, True)
         place = (tile * self.tile + point) * axis.stride + folded * axis.dilation
-        last = (axis.outputs - 1) * axis.stride + (axis.window - 1) * axis.dilation
+        last = (axis.outputs - 1) * axis.stride + axis.span - 1
         pixel = _on_grid(place - axis.padding[0], axis.input_dilation, axis.size, xp)
         return xp.where(place <= last, pixel, -1)
 
 
-def _on_grid(place: jax.Array, step: int, count: int, xp: ModuleType = jnp) -> jax.Array:
+def _on_grid(place: jax.Array, step: int, count: int, xp: ModuleType) -> jax.Array:
     """Which of ``count`` points, ``step`` apart from zero on, is at each place, or negative."""
     index, rest = (place, 0) if step == 1 else xp.divmod(place, step)
     return xp.where((rest == 0) & (index < count), index, -1)
@@ -201,17 +201,11 @@ def is_even(images: jax.Array, tilings: Sequence[Tiling], transposed: bool) -> j
     inputs = [tiling.pixels().swapaxes(0, 1).reshape(tiling.tiles, -1) for tiling in tilings]
     outputs = [jnp.arange(t.tiles * t.tile).reshape(t.tiles, t.tile) for t in tilings]
     read, served = (outputs, inputs) if transposed else (inputs, outputs)
-    windows = [_readers(t.axis) if transposed else Tiling(t.axis, 1).pixels()[0] for t in tilings]
+    axes = [t.axis.transposed() if transposed else t.axis for t in tilings]
+    windows = [Tiling(axis, 1).pixels()[0] for axis in axes]
     in_tile = _pooled(jnp.max, 0, magnitudes, read)
     in_weakest_window = _pooled(jnp.min, jnp.inf, _pooled(jnp.max, 0, magnitudes, windows), served)
     return jnp.all(jnp.isfinite(in_tile) & (in_tile / _MOST_RATIO <= in_weakest_window))
-
-
-def _readers(axis: Axis) -> jax.Array:
-    """The output that reads at each ``(pixel, tap)``; negative if none does."""
-    pixel, tap = jnp.indices((axis.size, axis.window), jnp.int32, True)
-    place = pixel * axis.input_dilation + axis.padding[0] - tap * axis.dilation
-    return _on_grid(place, axis.stride, axis.outputs)
 
 
 def _pooled(
