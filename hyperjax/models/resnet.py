@@ -22,6 +22,7 @@ from hyperjax.layers.spec import LayerSpec, Linear, Shape
 from hyperjax.models.classifier import Batch, Classifier, cross_entropy
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
+from hyperjax.ops.pooling import halving_max_pool
 from hyperjax.ops.sharding import whole_after
 
 ModuleFactory = Callable[..., nn.Module]
@@ -177,8 +178,7 @@ class ResNet(Classifier):
         if self.stem == "small":
             x = layer(first, 3, 1, name="stem")(x, train, mask)
         elif self.stem == "imagenet":
-            x = layer(first, 7, 2, name="stem")(x, train, mask)
-            x = nn.max_pool(x, (3,) * rank, (2,) * rank, padding=((1, 1),) * rank)
+            x = halving_max_pool(layer(first, 7, 2, name="stem")(x, train, mask))
         else:
             raise ValueError(f"stem must be 'small' or 'imagenet'; got {self.stem!r}.")
 
