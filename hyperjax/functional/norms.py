@@ -1,6 +1,7 @@
 """Batch norms: two that treat an element's components together, and then the ordinary real one."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hyperjax.backends.product import is_native
 from hyperjax.checks import broadcasts_to, require_integer, require_multiple, result_type
 from hyperjax.functional.components import join_components, split_components
-from hyperjax.native.convolution import Affine
+from hyperjax.native.norms import Affine, ChannelSums
 from hyperjax.ops.sharding import automatic, sharded_like
 
 Statistics = dict[str, jax.Array]
@@ -274,16 +275,22 @@ ONE_VARIANCE = Norm("var", _ones, _squared_lengths, _rescaled)
 
 
 def batch_moments(
-    x: jax.Array, running: Moments, mask: jax.Array | None, momentum: float, axis_name: str | None
+    x: jax.Array,
+    running: Moments,
+    mask: jax.Array | None,
+    momentum: float,
+    axis_name: str | None,
+    method: str,
 ) -> tuple[Moments, Moments]:
     """Real batch norm's, of the examples where ``mask (batch,)`` is true, and the next running."""
+    has_kernels = _has_kernels(method, x)
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     _require_fitting(mask, x)
-    pixels = tuple(range(1, x.ndim - 1))
     kept = jnp.ones(x.shape[0], bool) if mask is None else mask.astype(bool)
-    moments = jnp.stack([x.mean(pixels), jnp.square(x).mean(pixels)])
+    (totals,) = automatic(ChannelSums(), 1)(x, x) if has_kernels else ChannelSums().portable(x, x)
+    moments = totals / jnp.asarray(math.prod(x.shape[1:-1]), x.dtype)
     # A weight of zero would not keep a NaN out.
-    sums = jnp.where(kept[:, None], moments, 0).sum(1), kept.sum(dtype=moments.real.dtype)
+    sums = jnp.where(kept[:, None, None], moments, 0).sum(0), kept.sum(dtype=moments.real.dtype)
     if axis_name is not None:
         sums = lax.psum(sums, axis_name)
     mean, square = sums[0] / jnp.maximum(sums[1], 1)
@@ -314,11 +321,15 @@ def apply_affine(
 ) -> jax.Array:
     """``x · scale + shift + residual`` along the last axis and then, if asked, its ReLU."""
     operands = [x, scale, shift] if residual is None else [x, scale, shift, residual]
-    # The kernel has float32 alone, and converting to that would be a pass of its own.
-    is_float32 = all(operand.dtype == jnp.float32 for operand in operands)
-    if is_native(method, x.dtype) and is_float32 and x.size != 0:
+    if _has_kernels(method, *operands):
         return automatic(lambda *operands: Affine(relu)(*operands)[0], -1)(*operands)
     return Affine(relu).portable(*operands)[0]
+
+
+def _has_kernels(method: str, x: jax.Array, *others: jax.Array) -> bool:
+    # They have float32 alone, and converting to that would be a pass of its own.
+    is_float32 = all(array.dtype == jnp.float32 for array in (x, *others))
+    return is_native(method, x.dtype) and is_float32 and x.ndim > 2 and x.size != 0
 
 
 def zero_masked(images: jax.Array, mask: jax.Array | None) -> jax.Array:

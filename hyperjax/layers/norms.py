@@ -142,8 +142,8 @@ class BatchNorm(nn.Module):
 
         Examples where ``mask (batch,)`` is false stay out of the statistics.
         """
-        scale, shift = self._affine(self._measure(x, mask)) if train else self.folded()
         method = method_of(self, self.is_initializing())
+        scale, shift = self._affine(self._measure(x, mask, method)) if train else self.folded()
         return norms.apply_affine(x, scale, shift, residual, relu, method)
 
     @nn.nowrap
@@ -157,10 +157,10 @@ class BatchNorm(nn.Module):
     def _affine(self, moments: norms.Moments) -> tuple[jax.Array, jax.Array]:
         return norms.scale_and_shift(moments, self.scale, self.bias, self.epsilon)
 
-    def _measure(self, x: jax.Array, mask: jax.Array | None) -> norms.Moments:
+    def _measure(self, x: jax.Array, mask: jax.Array | None, method: str) -> norms.Moments:
         axis_name = None if self.is_initializing() else self.axis_name
         running = self.mean.value, self.var.value
-        moments, running = norms.batch_moments(x, running, mask, self.momentum, axis_name)
+        moments, running = norms.batch_moments(x, running, mask, self.momentum, axis_name, method)
         if not self.is_initializing():
             self.mean.value, self.var.value = running
         return moments

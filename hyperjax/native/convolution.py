@@ -1,7 +1,7 @@
 """The hypercomplex product on the native kernels.
 
 `Convolution` turns a layer into calls of the kernels, and the operations after it give those calls
-their derivatives. The epilogue alone, and a dense layer for the steps of a loop, come last.
+their derivatives. A dense layer for the steps of a loop comes last.
 """
 
 import dataclasses
@@ -110,7 +110,7 @@ class Convolution:
         given = self._fold("output" if transposed else "input", images)
         # Folding would hide a masked tap from the kernel.
         is_masked = self.largest_tile > 1 and self.geometry.taps > 1 and has_masked_tap(weights[0])
-        operands = [given, is_masked, *self._kernel_and_rule(weights), *_flat_terms(terms)]
+        operands = [given, is_masked, *self._kernel_and_rule(weights), *flat_terms(terms)]
         options = {"transposed": transposed, "relu": relu, "products": self.products}
         return self._call(wanted, images, operands, **options)
 
@@ -158,7 +158,7 @@ class Convolution:
         return [*jax.linear_transpose(fold, result)(found), *rule_gradient]
 
 
-def _flat_terms(terms: Arrays) -> list[ArrayLike]:
+def flat_terms(terms: Arrays) -> list[ArrayLike]:
     """An epilogue's scale, shift and residual as the kernels take them."""
     return [*map(jnp.ravel, terms), *(3 - len(terms)) * [library.absent(1)]]
 
@@ -240,37 +240,6 @@ class _Fused(Operation):
     def _split(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any]]:
         end = 2 if self.convolution.algebra else 3
         return operands[0], operands[1:end], operands[end:]
-
-
-@dataclasses.dataclass(frozen=True)
-class Affine(Operation):
-    """``(x, scale, shift[, residual])``: an epilogue with no product, as batch norm's in training.
-
-    XLA would fuse this as well. But it would write the result, which the backward pass keeps, to
-    fresh small pages, and their faults take longer than the arithmetic.
-    """
-
-    relu: bool
-    by_example = [True, False, False, True], [True]
-
-    def portable(self, *operands: jax.Array) -> Arrays:
-        x, scale, shift, *residual = operands
-        epilogue = Epilogue(None, None, residual[0] if residual else None, self.relu)
-        return [epilogue((x * scale + shift).astype(x.dtype))]
-
-    def native(self, *operands: jax.Array) -> Arrays:
-        x, *terms = operands
-        pixels = x.reshape(-1, x.shape[-1])
-        given = [pixels, *_flat_terms(terms)]
-        return [library.call("epilogue", [pixels.shape], given, relu=self.relu)[0].reshape(x.shape)]
-
-    def shapes(self, *operands: Shape) -> Sequence[Shape]:
-        return operands[:1]
-
-    def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        (y,) = self(*operands)
-        _, (tangent,) = jvp_of(Affine(relu=False).portable, operands, tangents)
-        return [y], [jnp.where(y > 0, tangent, 0) if self.relu else tangent]
 
 
 def in_panels(matrices: jax.Array) -> list[jax.Array]:

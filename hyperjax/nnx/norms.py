@@ -132,7 +132,8 @@ class BatchNorm(nnx.BatchNorm):
     ) -> jax.Array:
         moments = self.mean[...], self.var[...]
         if not chosen(self, "use_running_average", use_running_average):
-            moments, running = norms.batch_moments(x, moments, mask, self.momentum, self.axis_name)
+            options = self.momentum, self.axis_name, method_of(self)
+            moments, running = norms.batch_moments(x, moments, mask, *options)
             self.mean[...], self.var[...] = lax.stop_gradient(running)
         assert self.scale is not None and self.bias is not None
         affine = norms.scale_and_shift(moments, self.scale[...], self.bias[...], self.epsilon)

@@ -14,6 +14,7 @@
 #include <thread>
 #include <vector>
 
+#include "channel_sums.h"
 #include "convolution.h"
 #include "factors.h"
 #include "few_rows.h"
@@ -22,6 +23,7 @@
 #include "primary.h"
 #include "routing.h"
 #include "scratch.h"
+#include "usual.h"
 
 #ifdef NDEBUG
 #error "These checks need the kernels' assertions."
@@ -131,7 +133,7 @@ struct Case {
     const auto channels = [] {
       return between(0, 2) ? between(1, 40) : between(0, 9) ? between(1, 140) : 256;
     };
-    const bool is_plain = between(0, 5) == 0;  // One real matrix, if there is one component.
+    const bool is_plain = between(0, 5) == 0;             // One matrix for each product.
     const bool is_small = is_real && between(0, 5) == 0;  // So that a batch can be large.
     const Index depth = is_primary || between(0, 2) ? 1 : 2;
     const Index n = is_real || between(0, 2) == 0 ? 1 : between(1, 4);
@@ -247,6 +249,64 @@ void check(const char* what, const Doubles& expected, Kernel kernel) {
       throw std::runtime_error(what + (" has " + std::to_string(alone[i])) + " and " +
                                std::to_string(together[i]) + " for " + std::to_string(expected[i]));
     }
+  }
+}
+
+// Random matrices are never the usual ones, which have loops of their own.
+void check_usual(const usual::Matrix& known) {
+  Floats dense;
+  for (int i = 0; i < known.rows; ++i) {
+    dense.insert(dense.end(), known.at[i], known.at[i] + known.columns);
+  }
+  const Sparse matrix(dense.data(), known.rows, known.columns);
+  if (!matrix.unrolled()) throw std::runtime_error("a usual matrix is not recognised");
+  const auto some = [](Index count) {
+    const Index first = between(0, 1) * between(0, count - 1);
+    return Range{first, between(0, 1) ? count : between(first + 1, count)};
+  };
+  const Range given = some(known.columns), wanted = some(known.rows);
+  const Index length = between(0, 9) ? between(1, 70) : Sparse::kLongestAbsent + between(-1, 1);
+  const Floats x = random_floats(given.size() * length);
+  Doubles expected(wanted.size() * length);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    for (Index j = 0; j < given.size(); ++j) {
+      expected[i] +=
+          known.at[wanted.begin + i / length][given.begin + j] * x[j * length + i % length];
+    }
+  }
+  check("a usual transform", expected, [&](const Threads&) {
+    Floats found = unwritten(expected.size());
+    combine(matrix, {x.data(), length, given}, {found.data(), length, wanted}, length);
+    return found;
+  });
+}
+
+void check_channel_sums() {
+  const Index batch = between(1, 5), parts = between(1, 3), channels = between(1, 40);
+  const Index in_part = between(1, 20), size = batch * parts * in_part * channels;
+  const Floats values = random_floats(size), factors = random_floats(size),
+               gate = random_floats(size);
+  const bool is_gated = between(0, 1);
+  Doubles expected[] = {Doubles(batch * parts * 2 * channels), Doubles(size)};
+  for (Index i = 0; i < size; ++i) {
+    const Index sum = i / (in_part * channels) * 2 * channels + i % channels;
+    expected[1][i] = is_gated && gate[i] <= 0 ? 0 : values[i];
+    expected[0][sum] += expected[1][i];
+    expected[0][sum + channels] += expected[1][i] * factors[i];
+  }
+  const ChannelSums arrays{batch,
+                           parts * in_part,
+                           channels,
+                           parts,
+                           values.data(),
+                           factors.data(),
+                           is_gated ? gate.data() : nullptr};
+  for (int i = 0; i <= is_gated; ++i) {
+    check("a sum of each channel", expected[i], [&](const Threads& threads) {
+      Floats found[] = {unwritten(expected[0].size()), unwritten(size)};
+      sum_channels(threads, arrays, found[0].data(), is_gated ? found[1].data() : nullptr);
+      return found[i];
+    });
   }
 }
 
@@ -623,6 +683,8 @@ int main(int count, char** arguments) {
       hyperjax::check_routing();
       hyperjax::check_passes();
       hyperjax::check_calls_at_once();
+      hyperjax::check_channel_sums();
+      for (const auto& matrix : hyperjax::usual::kMatrices) hyperjax::check_usual(matrix);
     } catch (const std::exception& error) {
       std::printf("With seed %d, %s.\n", seed, error.what());
       return 1;

@@ -20,10 +20,12 @@ from jax.experimental import checkify
 from packaging.requirements import Requirement
 
 import hyperjax as hj
+from hyperjax.algebra.catalogue import as_algebra
 from hyperjax.cli import main
 from hyperjax.errors import UserError
 from hyperjax.layers.linear import RealConv
-from hyperjax.native import library
+from hyperjax.native import layout, library
+from hyperjax.ops.geometry import Axis
 from hyperjax.testing import assert_close, random_like
 from tests.layers.oracles import definition
 from tests.ops.comparing import assert_equals_block, operands, value_and_gradients
@@ -289,6 +291,24 @@ def test_auto_leaves_a_large_matrix_with_few_rows_to_xla():
         assert ("@hyperjax_" in program(layer.apply, {"params": params}, x)) == is_native
 
 
+@needs_kernels
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("tile", [2, 4, 5])
+def test_the_usual_transforms_have_loops_of_their_own(tile, stride, transposed):
+    def is_unrolled(matrix):
+        floats = np.ascontiguousarray(matrix, np.float32)
+        kernels = library.usable()[library.in_use()]
+        return kernels.hyperjax_is_unrolled(ctypes.c_void_p(floats.ctypes.data), *floats.shape)
+
+    axis, quaternions = Axis(20 * stride, 3, stride, (1, 1)), as_algebra("quaternion").factorisation
+    found = layout.describe((Axis(1, 1), axis, axis), quaternions, 32, tile, transposed)
+    assert found.cuts[-1].tile == tile
+    for matrix in found.matrices():
+        assert is_unrolled(matrix) and is_unrolled(matrix.T)
+        assert not is_unrolled(3 * matrix)
+
+
 def one_pixel(step=1):
     """The attributes of a layout whose image, window and tile are one pixel."""
     return {"grids": np.array([0, 1, 1, 1, 1, 0, step, 1, 1] * 6), **WINDOWS}
@@ -337,7 +357,8 @@ HANDLERS = {
     "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS),
     "convolve_groups": ([IMAGE, (1, 1, 1, 3)], [IMAGE], WINDOWS),
     "groups_kernel_gradient": ([IMAGE, IMAGE], [(1, 1, 1, 3)], WINDOWS),
-    "epilogue": ([(2, 3), (3,), (3,), (6,)], [(2, 3)], {"relu": False}),
+    "epilogue": ([IMAGE, (3,), (3,), (6,)], [IMAGE], {"relu": False}),
+    "channel_sums": (3 * [IMAGE], [(2, 1, 2, 3), IMAGE], {}),
     "few_rows": ([(3, 2), (3, 2), (5, 4), (1, 3, 2, 32)], [(5, 6)], {}),
     "dense_primary": ([*PRIMARY, *ONE], [(2, 16)], GRIDS),
     "dense_primary_gradients": ([*PRIMARY, (2, 16), *ONE], PRIMARY[1:], GRIDS),

@@ -13,6 +13,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "channel_sums.h"
 #include "convolution.h"
 #include "factors.h"
 #include "few_rows.h"
@@ -59,6 +60,13 @@ float* checked(const char* name, Result<Rank> result, Shape shape = {}) {
   // XLA maps fresh memory for every run of a program, and each page of that would fault.
   ask_for_huge_pages(result->typed_data(), result->size_bytes());
   return checked(name, *result, shape);
+}
+
+// The data of an array that has the shape of `like`.
+template <class Buffer>
+float* alike(const char* name, const Buffer& array, const Array<5>& like) {
+  const Integers s = like.dimensions();
+  return checked(name, array, {s[0], s[1], s[2], s[3], s[4]});
 }
 
 Transform read_transform(const Array<2>& matrix) {
@@ -227,9 +235,9 @@ void run_kernel_gradient(const Threads& threads, Array<5> source, Array<5> of_ta
                                  read_rule(rule, *of_kernel)};
   require(of_rule.has_value() == (problem.rule != nullptr), "a rule must have its gradient");
   if (problem.rule) {
-    const Integers s = of_kernel->dimensions();
-    gradient.rule = checked("the rule's gradient", *of_rule, {s[0], s[0], s[0]});
-    gradient.at_kernel = checked("the kernel", kernel, {s[0], s[1], s[2], s[3], s[4]});
+    const Index n = size(*of_kernel, 0);
+    gradient.rule = checked("the rule's gradient", *of_rule, {n, n, n});
+    gradient.at_kernel = alike("the kernel", kernel, *of_kernel);
   }
   const Layouts layouts(matrices, grids, windows);
   kernel_gradient(threads, layouts.passes(threads, problem, from, false, true), from, to, gradient);
@@ -259,13 +267,26 @@ void run_groups_kernel_gradient(const Threads& threads, Array<5> source, Array<5
                          checked("the kernel's gradient", of_kernel));
 }
 
-void run_epilogue(const Threads& threads, Array<2> source, Array<1> scale, Array<1> shift,
-                  Array<1> residual, Result<2> target, bool relu) {
-  const Index pixels = size(source, 0), channels = size(source, 1);
+void run_epilogue(const Threads& threads, Array<5> source, Array<1> scale, Array<1> shift,
+                  Array<1> residual, Result<5> target, bool relu) {
   const float* from = checked("the source", source);
-  float* to = checked("the target", target, {pixels, channels});
+  const Index channels = size(source, 4), pixels = source.element_count() / channels;
   read_epilogue(scale, shift, residual, relu, source)
-      .apply_to_all(threads, from, to, pixels, channels);
+      .apply_to_all(threads, from, alike("the target", target, source), pixels, channels);
+}
+
+void run_channel_sums(const Threads& threads, Array<5> values, Array<5> factors, Array<5> gate,
+                      Result<4> sums, std::optional<Result<5>> gated) {
+  require(gated.has_value() == (gate.element_count() > 0), "a gate must have its result");
+  const ChannelSums arrays{size(values, 0),
+                           size(values, 1) * size(values, 2) * size(values, 3),
+                           size(values, 4),
+                           size(*sums, 1),
+                           checked("the source", values),
+                           alike("the factor", factors, values),
+                           gated ? alike("the gate", gate, values) : nullptr};
+  sum_channels(threads, arrays, checked("the sum", sums, {arrays.batch, kAny, 2, arrays.channels}),
+               gated ? alike("the target", *gated, values) : nullptr);
 }
 
 void run_few_rows(const Threads& threads, Array<2> source_algebra, Array<2> target_algebra,
@@ -310,12 +331,12 @@ void run_dense_primary_gradients(const Threads& threads, Array<5> images, Array<
                                  Result<5> of_kernel, Result<1> of_bias, Result<4> of_dense,
                                  ffi::RemainingArgs matrices, Integers grids, Integers windows) {
   const Primary stage = read_primary(images, kernel, bias, dense, {matrices, grids, windows});
-  const Integers k = kernel.dimensions(), d = dense.dimensions();
-  dense_primary_gradients(
-      threads, stage, checked("the gradient", of_result, {size(images, 0), stage.outputs}),
-      {checked("the kernel's gradient", of_kernel, {k[0], k[1], k[2], k[3], k[4]}),
-       checked("the bias's gradient", of_bias, {k[4]}),
-       checked("the matrix's gradient", of_dense, {d[0], d[1], d[2], d[3]})});
+  const Integers d = dense.dimensions();
+  dense_primary_gradients(threads, stage,
+                          checked("the gradient", of_result, {size(images, 0), stage.outputs}),
+                          {alike("the kernel's gradient", of_kernel, kernel),
+                           checked("the bias's gradient", of_bias, {size(kernel, 4)}),
+                           checked("the matrix's gradient", of_dense, {d[0], d[1], d[2], d[3]})});
 }
 
 Routing read_routing(Array<3> capsules, Array<4> transforms, Array<3> agreed) {
@@ -404,7 +425,8 @@ HYPERJAX_HANDLER(kernel_gradient,
 HYPERJAX_HANDLER(convolve_groups, arguments<5, 4>().Ret<Array<5>>().Attr<Integers>("windows"));
 HYPERJAX_HANDLER(groups_kernel_gradient,
                  arguments<5, 5>().Ret<Array<4>>().Attr<Integers>("windows"));
-HYPERJAX_HANDLER(epilogue, arguments<2, 1, 1, 1>().Ret<Array<2>>().Attr<bool>("relu"));
+HYPERJAX_HANDLER(epilogue, arguments<5, 1, 1, 1>().Ret<Array<5>>().Attr<bool>("relu"));
+HYPERJAX_HANDLER(channel_sums, arguments<5, 5, 5>().Ret<Array<4>>().OptionalRet<Array<5>>());
 HYPERJAX_HANDLER(few_rows, arguments<2, 2, 2, 4>().Ret<Array<2>>());
 HYPERJAX_HANDLER(dense_primary, with_layouts(arguments<5, 5, 1, 4>().Ret<Array<2>>()));
 HYPERJAX_HANDLER(
@@ -415,7 +437,12 @@ HYPERJAX_HANDLER(sum_votes_gradients,
                  arguments<3, 4, 3, 3>().Ret<Array<3>>().Ret<Array<4>>().Ret<Array<3>>());
 
 // Goes up, as does `_INTERFACE` in library.py, whenever the arguments of a kernel change.
-HYPERJAX_EXPORT int hyperjax_interface() { return 3; }
+HYPERJAX_EXPORT int hyperjax_interface() { return 4; }
+
+// Whether a matrix has a loop of its own, for the test that holds usual.h to layout.py.
+HYPERJAX_EXPORT int hyperjax_is_unrolled(const float* matrix, int rows, int columns) {
+  return Sparse(matrix, rows, columns).unrolled() != nullptr;
+}
 
 // How many of the instruction sets beyond the baseline, AVX2 and then AVX-512, this processor has.
 HYPERJAX_EXPORT int hyperjax_instruction_sets() {

@@ -59,13 +59,29 @@ Sparse::Sparse(const float* dense, Index rows, Index columns, bool transposed)
     }
     starts_.push_back(static_cast<Index>(terms_.size()));
   }
+  unrolled_ = find_unrolled();
+}
+
+Sparse Sparse::slice(Range rows) const {
+  std::vector<float> dense(rows.size() * columns_);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (const Term* term = begin(row); term != end(row); ++term) {
+      dense[(row - rows.begin) * columns_ + term->column] = term->coefficient;
+    }
+  }
+  return {dense.data(), rows.size(), columns_};
 }
 
 void combine(const Sparse& matrix, const Rows<const float>& from, const Rows<float>& to,
              Index length, Write write) {
   assert(from.first && to.first && length > 0);
   assert(0 <= to.present.begin && to.present.begin < matrix.rows());
-  if (length >= kLanes) {
+  const bool has_all = from.has_all(matrix.columns()) && to.has_all(matrix.rows());
+  const bool can_unroll = write == Write::kSet && (has_all || length <= Sparse::kLongestAbsent);
+  if (length >= kLanes && matrix.unrolled() && can_unroll && to.present.size() > 1) {
+    const Index count = divide_up(length, kLanes);
+    matrix.unrolled()(matrix, from, to, {count, kLanes, kLanes, count * kLanes - length});
+  } else if (length >= kLanes) {
     combine_floats<kLanes>(matrix, from, to, length, write);
   } else if (length >= 4) {
     combine_floats<4>(matrix, from, to, length, write);
@@ -78,13 +94,14 @@ void combine_spaced(const Sparse& matrix, const Rows<const float>& from, Index f
                     const Rows<float>& to, Index to_step, Index count) {
   assert(from.first && to.first && count > 0);
   assert(from_step >= kLanes && to_step >= kLanes);
-  const Range wanted{to.present.begin, std::min(matrix.rows(), to.present.end)};
+  assert(from.has_all(matrix.columns()) && to.has_all(matrix.rows()));
+  if (matrix.unrolled()) return matrix.unrolled()(matrix, from, to, {count, from_step, to_step});
   for_each_part(count, kMostSums, [&](Index first, Index size) {
     with_constant<kMostSums>(size, [&](auto constant) {
       combine_part<kLanes, constant()>(
           matrix, from.first + first * from_step, from.stride, from.present,
           [from_step](int i) { return i * from_step; }, to.first + first * to_step, to.stride,
-          wanted, [to_step](int i) { return i * to_step; }, Write::kSet);
+          {0, matrix.rows()}, [to_step](int i) { return i * to_step; }, Write::kSet);
     });
   });
 }

@@ -45,14 +45,16 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
       for (Index i = 0; i < count; ++i) {
         from.gather(source, first + i, {inputs.first + i * from.point_size(), size}, work);
       }
-      const Range now{first, first + count},
-          next{now.end, task * run + std::min(start + 2 * count, tiles)};
+      // After its last block, a thread is likely to take the task that the others leave it.
+      const Index following = start + count < tiles ? first + count : (task + threads.count) * run;
+      const Range now{first, first + count}, next{following, following + count};
       PixelPrefetch prefetches[] = {{from, source, next, steps},
                                     {to, target, now, steps},
                                     {to, epilogue.residual, now, steps}};
       for (Index point = 0; point < to.points(); ++point) {
+        spreader.spread(inputs[point], count);
         for (Index product = 0; product < to.products(); ++product) {
-          const Rows<const float> left = spreader.operand(inputs[point], count, product);
+          const Rows<const float> left = spreader.operand(product);
           const Rows<float> result = folder.result(outputs[point], product);
           for (Index panel = 0; panel < to.panels(); ++panel) {
             for (PixelPrefetch& prefetch : prefetches) prefetch.step();
@@ -85,7 +87,7 @@ void multiply_shared_tiles(const Threads& threads, const Convolution& conv, Inde
     for (Index input = 0; input < conv.source.panels(); ++input) {
       const Sizes sizes{count, conv.source.panel_width(input), conv.target.panel_width(output)};
       const Rows<float> left = inputs.at(input, product);
-      transform.load(packed + filters.block_offset(input, output), product, sizes.depth);
+      transform.load(packed + filters.offset({product, output, input}), sizes.depth);
       for (Index point = 0; point < filters.points(); ++point) {
         if (point % width == 0) transform.write_row(point / width, sizes.depth, matrices);
         matmul(sizes, {left[point], kPanel}, {matrices[point % width], kPanel},
@@ -170,13 +172,12 @@ const float* transform_filters(const Threads& threads, const Convolution& conv, 
   filters.pack(threads, kernel, packed);
   if (filters.is_plain()) return packed;
   float* matrices = scratch.take(conv.matrices_size());
-  const Index width = filters.across.outputs(), products = conv.source.products();
-  threads.for_each(filters.blocks() * products, [&](Index task) {
-    const Index product = task % products, block = task / products;
-    const Index input = block % filters.input_panels(), output = block / filters.input_panels();
+  const Index width = filters.across.outputs();
+  threads.for_each(filters.blocks(), [&](Index block) {
+    const auto [product, output, input] = filters.block(block);
     const Index depth = conv.source.panel_width(input);
     BlockTransform transform(filters, Scratch::for_task());
-    transform.load(packed + filters.block_offset(input, output), product, depth);
+    transform.load(packed + block * filters.block_size(), depth);
     for (Index row = 0; row < filters.down.outputs(); ++row) {
       float* first = matrices + conv.matrix_offset(row * width, product, output);
       transform.write_row(row, depth,
@@ -191,18 +192,15 @@ void transform_filters_back(const Convolution& conv, const float* matrices, Scra
   const Filters& filters = conv.filters;
   const Index width = filters.across.outputs();
   BlockTransform transform(filters, scratch);
-  std::fill_n(packed, filters.packed_size(), 0.f);
   for (Index block = 0; block < filters.blocks(); ++block) {
-    const Index input = block % filters.input_panels(), output = block / filters.input_panels();
+    const auto [product, output, input] = filters.block(block);
     const Index depth = conv.source.panel_width(input);
-    for (Index product = 0; product < conv.source.products(); ++product) {
-      for (Index row = 0; row < filters.down.outputs(); ++row) {
-        const float* first = matrices + conv.matrix_offset(row * width, product, output);
-        transform.read_row(row, depth,
-                           {first + input * kPanel * kPanel, conv.matrix_offset(1, 0, 0)});
-      }
-      transform.add_to(packed + filters.block_offset(input, output), product, depth);
+    for (Index row = 0; row < filters.down.outputs(); ++row) {
+      const float* first = matrices + conv.matrix_offset(row * width, product, output);
+      transform.read_row(row, depth,
+                         {first + input * kPanel * kPanel, conv.matrix_offset(1, 0, 0)});
     }
+    transform.store(packed + block * filters.block_size(), depth, Write::kSet);
   }
 }
 

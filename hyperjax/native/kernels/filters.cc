@@ -5,6 +5,8 @@
 namespace hyperjax {
 namespace {
 
+constexpr Index kHalf = kPanel / 2;
+
 void copy_panel(const float* from, Index width, float* to) {
   if (width == kPanel) {
     std::memcpy(to, from, kPanel * sizeof(float));  // A known size is inlined.
@@ -13,20 +15,43 @@ void copy_panel(const float* from, Index width, float* to) {
   }
 }
 
-// Some rows of one tap, summed over `parts` packed kernels.
-void sum_parts(const Filters& filters, const float* packed, Index parts, Index tap, Range rows,
-               Rows<float> to) {
-  const Index part_size = filters.packed_size();
+// Some rows of one product's tap, summed over `parts` packed kernels.
+void sum_parts(const Filters& filters, const float* packed, Index parts, Index product, Index tap,
+               Range rows, Rows<float> to) {
+  const Index part_size = filters.packed_size(), panel_size = filters.offset({0, 1, 0});
   for (Index panel = 0; panel < filters.output_panels(); ++panel) {
     const Index width = std::min(kPanel, filters.outputs - panel * kPanel);
+    const float* matrices = packed + filters.offset({product, panel, 0}) + tap * kMatrix;
+    const Index next = panel + 1 < filters.output_panels() ? panel_size : 0;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* from = packed + filters.block_offset(row / kPanel, panel) + tap * kMatrix +
-                          row % kPanel * kPanel;
-      float sums[kPanel] = {};
-      for (Index part = 0; part < parts; ++part) {
-        for (Index i = 0; i < kPanel; ++i) sums[i] += from[part * part_size + i];
+      const float* from = matrices + row / kPanel * filters.block_size() + row % kPanel * kPanel;
+      Wide::Vector sums[kPanel / kLanes] = {};
+      for (Index part = 0; part < parts; ++part, from += part_size) {
+        for (Index i = 0; i < kPanel; i += kLine) __builtin_prefetch(from + next + i);
+        for (Index i = 0; i < kPanel / kLanes; ++i) sums[i] += Wide::load(from + i * kLanes);
       }
-      copy_panel(sums, width, to[row - rows.begin] + panel * kPanel);
+      copy_panel(reinterpret_cast<float*>(sums), width, to[row - rows.begin] + panel * kPanel);
+    }
+  }
+}
+
+// Some rows of one product's tap, within one panel of them, as they are stored.
+void pack_rows(const Filters& filters, const Rows<const float>& stored, Index product, Index tap,
+               float* packed) {
+  const Index columns = stored.stride, height = stored.present.size();
+  const Index band = stored.present.begin / kPanel, first = stored.present.begin % kPanel;
+  for (Index panel = 0; panel < divide_up(columns, kPanel); ++panel) {
+    const Rows<const float> from{stored.first + panel * kPanel, columns};
+    const Index width = std::min(kPanel, columns - panel * kPanel);
+    const Index block = filters.offset(filters.transposed ? Filters::Block{product, band, panel}
+                                                          : Filters::Block{product, panel, band});
+    const Rows<float> matrix{packed + block + tap * kMatrix, kPanel};
+    const bool is_narrow = filters.outputs < ((filters.transposed ? band : panel) + 1) * kPanel;
+    if (first == 0 && is_narrow) std::fill_n(matrix.first, kPanel * kPanel, 0.f);
+    if (filters.transposed) {
+      transpose(from, {matrix.first + first, kPanel}, height, width);
+    } else {
+      for (Index row = 0; row < height; ++row) copy_panel(from[row], width, matrix[first + row]);
     }
   }
 }
@@ -54,27 +79,24 @@ void transpose(Rows<const float> from, Rows<float> to, Index rows, Index columns
 
 void Filters::pack(const Threads& threads, const float* kernel, float* packed) const {
   assert(kernel && packed && inputs > 0 && outputs > 0);
-  // A task takes a band of stored rows, which it then reads from end to end.
+  // A task reads a band of stored rows from end to end, by halves whose products fit in the cache.
   const Index rows = transposed ? outputs : inputs, columns = transposed ? inputs : outputs;
-  const Index bands = divide_up(rows, kPanel);
-  threads.for_each(algebra.inputs() * taps() * bands, [&](Index task) {
+  const Index bands = divide_up(rows, kPanel), size = staggered(kHalf * columns);
+  threads.for_each(taps() * bands, [&](Index task) {
     const Index tap = task / bands, band = task % bands;
-    const Index height = std::min(kPanel, rows - band * kPanel);
-    float* expanded = rule ? Scratch::for_task().take(height * columns) : nullptr;
-    for (Index row = 0; rule && row < height; ++row) {
-      rule->expand(kernel, tap, band * kPanel + row, expanded + row * columns);
-    }
-    const float* stored = rule ? expanded : kernel + (tap * rows + band * kPanel) * columns;
-    for (Index panel = 0; panel < divide_up(columns, kPanel); ++panel) {
-      const Rows<const float> from{stored + panel * kPanel, columns};
-      const Index width = std::min(kPanel, columns - panel * kPanel);
-      const Index block = transposed ? block_offset(panel, band) : block_offset(band, panel);
-      const Rows<float> matrix{packed + block + tap * kMatrix, kPanel};
-      if (std::min(height, width) < kPanel) std::fill_n(matrix.first, kPanel * kPanel, 0.f);
-      if (transposed) {
-        transpose(from, matrix, height, width);
+    const Rows<float> products{Scratch::for_task().take(algebra.outputs() * size), size};
+    for (Index first = band * kPanel; first < std::min(rows, (band + 1) * kPanel); first += kHalf) {
+      const Range half{first, std::min(first + kHalf, rows)};
+      if (rule) {
+        for (Index row = first; row < half.end; ++row) {
+          rule->expand(kernel, tap, row, products.first + (row - first) * columns);
+        }
       } else {
-        for (Index row = 0; row < height; ++row) copy_panel(from[row], width, matrix[row]);
+        combine(algebra.forward, {kernel + (tap * rows + first) * columns, taps() * rows * columns},
+                products, half.size() * columns);
+      }
+      for (Index product = 0; product < algebra.outputs(); ++product) {
+        pack_rows(*this, {products[product], columns, half}, product, tap, packed);
       }
     }
   });
@@ -83,20 +105,26 @@ void Filters::pack(const Threads& threads, const float* kernel, float* packed) c
 void Filters::unpack(const Threads& threads, const float* packed, Index parts,
                      KernelGradient gradient) const {
   assert(packed && parts > 0 && !transposed);
-  const Index n = rule ? rule->n() : 1, rows = inputs / n, bands = divide_up(rows, kPanel);
-  const Index tasks = algebra.inputs() * taps() * bands, rule_size = n * n * n;
+  const Index n = rule ? rule->n() : 1, rows = inputs / n, bands = divide_up(rows, kHalf);
+  const Index tasks = taps() * bands, rule_size = n * n * n;
   std::vector<float> rule_gradients(rule ? tasks * rule_size : 0);
   threads.for_each(tasks, [&](Index task) {
-    const Index tap = task / bands, first = task % bands * kPanel;
-    const Range band{first, std::min(first + kPanel, rows)};
+    const Index tap = task / bands, first = task % bands * kHalf;
+    const Range band{first, std::min(first + kHalf, rows)};
     if (!rule) {
-      sum_parts(*this, packed, parts, tap, band,
-                {gradient.kernel + (tap * rows + first) * outputs, outputs});
+      const Index size = staggered(kHalf * outputs);
+      float* products = Scratch::for_task().take(algebra.outputs() * size);
+      for (Index product = 0; product < algebra.outputs(); ++product) {
+        sum_parts(*this, packed, parts, product, tap, band, {products + product * size, outputs});
+      }
+      combine(algebra.back, {products, size},
+              {gradient.kernel + (tap * rows + first) * outputs, taps() * rows * outputs},
+              band.size() * outputs);
       return;
     }
-    const Rows<float> real{Scratch::for_task().take(kPanel * n * outputs), n * outputs};
+    const Rows<float> real{Scratch::for_task().take(kHalf * n * outputs), n * outputs};
     for (Index i = 0; i < n; ++i) {
-      sum_parts(*this, packed, parts, tap, {i * rows + band.begin, i * rows + band.end},
+      sum_parts(*this, packed, parts, 0, tap, {i * rows + band.begin, i * rows + band.end},
                 {real.first + i * outputs, real.stride});
     }
     for (Index row = 0; row < band.size(); ++row) {
@@ -110,49 +138,30 @@ void Filters::unpack(const Threads& threads, const float* packed, Index parts,
 BlockTransform::BlockTransform(const Filters& filters, Scratch& scratch)
     : filters_(filters),
       width_(filters.across.inputs()),
-      taps_(scratch.take(filters.taps() * kMatrix)),
       rows_(scratch.take(filters.down.outputs() * width_ * kMatrix)) {}
 
-void BlockTransform::load(const float* block, Index product, Index depth) {
-  assert(0 <= product && product < filters_.algebra.outputs() && 0 < depth && depth <= kPanel);
-  const Index length = depth * kPanel, taps = filters_.taps();
-  const float* combined = block;
-  if (!filters_.algebra.forward.is_one()) {
-    for (Index tap = 0; tap < taps; ++tap) {
-      combine(filters_.algebra.forward, {block + tap * kMatrix, taps * kMatrix},
-              {taps_ + tap * kMatrix, 0, {product, product + 1}}, length);
-    }
-    combined = taps_;
-  }
+void BlockTransform::load(const float* block, Index depth) {
+  assert(block && 0 < depth && depth <= kPanel);
   for (Index column = 0; column < width_; ++column) {
-    combine(filters_.down.forward, {combined + column * kMatrix, width_ * kMatrix},
-            {rows_ + column * kMatrix, width_ * kMatrix}, length);
+    combine(filters_.down.forward, {block + column * kMatrix, width_ * kMatrix},
+            {rows_ + column * kMatrix, width_ * kMatrix}, depth * kPanel);
   }
 }
 
-void BlockTransform::write_row(Index row, Index depth, Rows<float> matrices) const {
+void BlockTransform::write_row(Index row, Index depth, const Rows<float>& matrices) const {
   combine(filters_.across.forward, {rows_ + row * width_ * kMatrix, kMatrix}, matrices,
           depth * kPanel);
 }
 
-void BlockTransform::read_row(Index row, Index depth, Rows<const float> matrices) {
+void BlockTransform::read_row(Index row, Index depth, const Rows<const float>& matrices) {
   combine(filters_.across.back, matrices, {rows_ + row * width_ * kMatrix, kMatrix},
           depth * kPanel);
 }
 
-void BlockTransform::add_to(float* block, Index product, Index depth) {
-  const Index length = depth * kPanel, taps = filters_.taps();
+void BlockTransform::store(float* block, Index depth, Write write) const {
   for (Index column = 0; column < width_; ++column) {
     combine(filters_.down.back, {rows_ + column * kMatrix, width_ * kMatrix},
-            {taps_ + column * kMatrix, width_ * kMatrix}, length);
-  }
-  const Sparse& algebra = filters_.algebra.forward;
-  for (const Sparse::Term* term = algebra.begin(product); term != algebra.end(product); ++term) {
-    for (Index tap = 0; tap < taps; ++tap) {
-      float* __restrict sum = block + (term->column * taps + tap) * kMatrix;
-      const float* part = taps_ + tap * kMatrix;
-      for (Index i = 0; i < length; ++i) sum[i] += term->coefficient * part[i];
-    }
+            {block + column * kMatrix, width_ * kMatrix}, depth * kPanel, write);
   }
 }
 

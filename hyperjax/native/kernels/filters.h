@@ -1,5 +1,5 @@
-// A kernel cut into blocks of kPanel inputs by kPanel outputs, and the way between a block's taps
-// and its matrix for each product and point.
+// A kernel packed in blocks of kPanel inputs by kPanel outputs for each product, and the way
+// between a block's taps and its matrix for each point.
 #pragma once
 
 #include <optional>
@@ -35,18 +35,23 @@ struct Filters {
   Index points() const { return down.outputs() * across.outputs(); }
   Index input_panels() const { return divide_up(inputs, kPanel); }
   Index output_panels() const { return divide_up(outputs, kPanel); }
-  Index blocks() const { return input_panels() * output_panels(); }
-  // Whether it is one real matrix. Packed, that is as the products need it.
-  bool is_plain() const {
-    return down.forward.is_one() && across.forward.is_one() && algebra.forward.is_one();
-  }
-  Index block_size() const {
-    return is_plain() ? kPanel * kPanel : algebra.inputs() * taps() * kMatrix;
-  }
+  Index blocks() const { return algebra.outputs() * output_panels() * input_panels(); }
+  // Whether each product has one matrix. Packed, that is as the products need it.
+  bool is_plain() const { return down.forward.is_one() && across.forward.is_one(); }
+  Index block_size() const { return is_plain() ? kPanel * kPanel : taps() * kMatrix; }
   Index packed_size() const { return blocks() * block_size(); }
-  // Where a block begins in a packed kernel, (output panel, input panel, component, tap, matrix).
-  Index block_offset(Index input_panel, Index output_panel) const {
-    return (output_panel * input_panels() + input_panel) * block_size();
+
+  // A packed kernel is (product, output panel, input panel, tap, matrix).
+  struct Block {
+    Index product, output, input;
+  };
+  Block block(Index index) const {
+    const Index row = index / input_panels();
+    return {row / output_panels(), row % output_panels(), index % input_panels()};
+  }
+  Index offset(Block block) const {
+    const Index row = block.product * output_panels() + block.output;
+    return (row * input_panels() + block.input) * block_size();
   }
 
   void pack(const Threads& threads, const float* kernel, float* packed) const;
@@ -55,23 +60,22 @@ struct Filters {
               KernelGradient gradient) const;
 };
 
-// Transforms one product of one block, a row of points at a time, so that the matrices can be used
-// while they are in the cache. `depth` counts the block's inputs.
+// Transforms one block, a row of points at a time, so that the matrices can be used while they are
+// in the cache. `depth` counts the block's inputs.
 class BlockTransform {
  public:
   BlockTransform(const Filters& filters, Scratch& scratch);
 
-  void load(const float* block, Index product, Index depth);
-  void write_row(Index row, Index depth, Rows<float> matrices) const;
+  void load(const float* block, Index depth);
+  void write_row(Index row, Index depth, const Rows<float>& matrices) const;
 
-  // The transposes of those two, for a gradient: read every row, and then add to the block.
-  void read_row(Index row, Index depth, Rows<const float> matrices);
-  void add_to(float* block, Index product, Index depth);
+  // The transposes of those two, for a gradient: read every row, and then store the block.
+  void read_row(Index row, Index depth, const Rows<const float>& matrices);
+  void store(float* block, Index depth, Write write) const;
 
  private:
   const Filters& filters_;
   Index width_;  // Taps in a row.
-  float* taps_;  // (height, width, matrix)
   float* rows_;  // (rows of points, width, matrix)
 };
 

@@ -36,9 +36,11 @@ void sum_own_tiles(const Convolution& conv, Range range, Index capacity, const f
     const Range next{end, std::min(end + count, range.end)};
     PixelPrefetch prefetches[] = {{from, source, next, steps}, {to, target, next, steps}};
     for (Index point = 0; point < to.points(); ++point) {
+      input_spreader.spread(inputs[point], count);
+      output_spreader.spread(outputs[point], count);
       for (Index product = 0; product < to.products(); ++product) {
-        const Rows<const float> left = input_spreader.operand(inputs[point], count, product);
-        const Rows<const float> right = output_spreader.operand(outputs[point], count, product);
+        const Rows<const float> left = input_spreader.operand(product);
+        const Rows<const float> right = output_spreader.operand(product);
         for (Index panel = 0; panel < to.panels(); ++panel) {
           for (PixelPrefetch& prefetch : prefetches) prefetch.step();
           float* sums = matrices + conv.matrix_offset(point, product, panel);
@@ -58,26 +60,23 @@ void add_shared_tiles(const Threads& threads, const Convolution& conv, Range ran
                       const SharedOperands& inputs, const SharedOperands& outputs, float* packed) {
   const Filters& filters = conv.filters;
   const Index width = filters.across.outputs();
-  threads.for_each(filters.blocks(), [&](Index task) {
-    const Index input = task % filters.input_panels(), output = task / filters.input_panels();
+  threads.for_each(filters.blocks(), [&](Index block) {
+    const auto [product, output, input] = filters.block(block);
     const Sizes sizes{conv.source.panel_width(input), range.size(),
                       conv.target.panel_width(output)};
     Scratch& scratch = Scratch::for_task();
     BlockTransform transform(filters, scratch);
     const Rows<float> matrices{scratch.take(width * kMatrix), kMatrix};
-    float* block = packed + filters.block_offset(input, output);
-    if (range.begin == 0) std::fill_n(block, filters.block_size(), 0.f);
-    for (Index product = 0; product < conv.source.products(); ++product) {
-      const Rows<float> left = inputs.at(input, product), right = outputs.at(output, product);
-      for (Index point = 0; point < filters.points(); ++point) {
-        matmul(sizes, Left{left[point], kPanel}.transposed(), {right[point], kPanel},
-               {matrices[point % width], kPanel}, Write::kSet, {right[point + 1], left[point + 1]});
-        if ((point + 1) % width == 0) {
-          transform.read_row(point / width, sizes.rows, {matrices.first, kMatrix});
-        }
+    const Rows<float> left = inputs.at(input, product), right = outputs.at(output, product);
+    for (Index point = 0; point < filters.points(); ++point) {
+      matmul(sizes, Left{left[point], kPanel}.transposed(), {right[point], kPanel},
+             {matrices[point % width], kPanel}, Write::kSet, {right[point + 1], left[point + 1]});
+      if ((point + 1) % width == 0) {
+        transform.read_row(point / width, sizes.rows, {matrices.first, kMatrix});
       }
-      transform.add_to(block, product, sizes.rows);
     }
+    transform.store(packed + block * filters.block_size(), sizes.rows,
+                    range.begin ? Write::kAdd : Write::kSet);
   });
 }
 

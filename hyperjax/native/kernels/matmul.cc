@@ -15,13 +15,13 @@ struct Strides {
   Index depth, left_row, left_column, right, result, ahead;
 };
 
-// The sums of up to kMR rows by kVectors vectors. Not inlined, since the loop needs every register
-// for itself.
+// The sums of Height rows by Width vectors. Not inlined, since the loop needs every register for
+// itself.
 template <int Height, int Width>
 __attribute__((noinline)) void microkernel(const float* left, const float* right, float* result,
                                            std::uintptr_t ahead, const Strides& strides,
                                            Write write) {
-  static_assert(Height <= kMR && Width <= kVectors);
+  static_assert(Height * Width <= kMR * kVectors);
   assert(0 < strides.depth && strides.depth <= kKC);
   Wide::Vector sums[Height][Width] = {};
   // Two pointers, each with offsets of one to three rows, take fewer registers than one for each.
@@ -30,12 +30,12 @@ __attribute__((noinline)) void microkernel(const float* left, const float* right
   for (Index k = strides.depth; k > 0; --k) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     Wide::Vector values[Width];
-#pragma GCC unroll 4
+#pragma GCC unroll 5
     for (int j = 0; j < Width; ++j) values[j] = Wide::load(right + j * kLanes);
 #pragma GCC unroll 8
     for (int i = 0; i < Height; ++i) {
       const float factor = halves[i / 4][i % 4 * row];
-#pragma GCC unroll 4
+#pragma GCC unroll 5
       for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
     }
     ahead += strides.ahead;
@@ -47,41 +47,37 @@ __attribute__((noinline)) void microkernel(const float* left, const float* right
     const float* earlier = result;
 #pragma GCC unroll 8
     for (int i = 0; i < Height; ++i, earlier += result_stride) {
-#pragma GCC unroll 4
+#pragma GCC unroll 5
       for (int j = 0; j < Width; ++j) sums[i][j] += Wide::load(earlier + j * kLanes);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < Height; ++i, result += result_stride) {
-#pragma GCC unroll 4
+#pragma GCC unroll 5
     for (int j = 0; j < Width; ++j) Wide::store(result + j * kLanes, sums[i][j]);
   }
 }
 
-}  // namespace
-
-void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right,
-            const Rows<float>& result, Write write, Upcoming upcoming) {
-  assert(sizes.rows > 0 && sizes.depth > 0 && sizes.columns > 0);
-  assert(left.data && right.first && result.first);
-  assert(right.stride >= round_up(sizes.columns, kLanes));
-  assert(result.stride >= round_up(sizes.columns, kLanes));
+template <int Vectors>
+void in_blocks(const Sizes& sizes, const Left& left, const Rows<const float>& right,
+               const Rows<float>& result, Write write, const Upcoming& upcoming) {
+  constexpr int kRows = kMR * kVectors / Vectors;
   // Integers, because they may run past the ends of their arrays. A prefetch never faults.
   auto next = reinterpret_cast<std::uintptr_t>(upcoming.first ? upcoming.first : right.first);
   auto other = reinterpret_cast<std::uintptr_t>(upcoming.second);
   const Index all_vectors = divide_up(sizes.columns, kLanes);
-  const Index turns = divide_up(sizes.rows, kMR) * divide_up(all_vectors, kVectors) * sizes.depth;
+  const Index turns = divide_up(sizes.rows, kRows) * divide_up(all_vectors, Vectors) * sizes.depth;
   Index floats_ahead = upcoming.first ? kLanes : 0;
   if (upcoming.floats) floats_ahead = std::min(floats_ahead, divide_up(upcoming.floats, turns));
   const Index ahead = floats_ahead * sizeof(float);
   for_each_part(sizes.depth, kKC, [&](Index k, Index depth) {
     const Strides strides{depth,        left.row_stride, left.column_stride,
                           right.stride, result.stride,   ahead};
-    for_each_part(all_vectors, kVectors, [&](Index vector, Index vectors) {
+    for_each_part(all_vectors, Vectors, [&](Index vector, Index vectors) {
       const Index column = vector * kLanes;
-      with_constant<kVectors>(vectors, [&](auto width) {
-        for_each_part(sizes.rows, kMR, [&](Index row, Index rows) {
-          with_constant<kMR>(rows, [&](auto height) {
+      with_constant<Vectors>(vectors, [&](auto width) {
+        for_each_part(sizes.rows, kRows, [&](Index row, Index rows) {
+          with_constant<kRows>(rows, [&](auto height) {
             microkernel<height(), decltype(width)::value>(
                 left.data + row * left.row_stride + k * left.column_stride, right[k] + column,
                 result[row] + column, next, strides, k ? Write::kAdd : write);
@@ -92,6 +88,22 @@ void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right
       });
     });
   });
+}
+
+}  // namespace
+
+void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right,
+            const Rows<float>& result, Write write, const Upcoming& upcoming) {
+  assert(sizes.rows > 0 && sizes.depth > 0 && sizes.columns > 0);
+  assert(left.data && right.first && result.first);
+  assert(right.stride >= round_up(sizes.columns, kLanes));
+  assert(result.stride >= round_up(sizes.columns, kLanes));
+  // A vector that was left over would have too few sums to keep the multipliers busy.
+  if (divide_up(sizes.columns, kLanes) == kVectors + 1) {
+    in_blocks<kVectors + 1>(sizes, left, right, result, write, upcoming);
+  } else {
+    in_blocks<kVectors>(sizes, left, right, result, write, upcoming);
+  }
 }
 
 }  // namespace hyperjax

@@ -28,6 +28,6 @@ struct Upcoming {
 // result = left · right. The rows of `right` and `result` are read and written in whole vectors,
 // so both need room for that. Meanwhile, `upcoming` is brought into the cache.
 void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right,
-            const Rows<float>& result, Write write, Upcoming upcoming = {});
+            const Rows<float>& result, Write write, const Upcoming& upcoming = {});
 
 }  // namespace hyperjax

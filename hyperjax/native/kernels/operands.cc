@@ -4,20 +4,39 @@
 
 namespace hyperjax {
 
-Spreader::Spreader(const Tiles& tiles, Index capacity, Scratch& scratch)
-    : tiles_(tiles), operand_(scratch.take(capacity * tiles.product_size())) {}
+namespace {
 
-Rows<const float> Spreader::operand(const float* points, Index count, Index product) {
-  assert(count > 0 && 0 <= product && product < tiles_.products());
-  const Sparse& algebra = tiles_.algebra.forward;
-  if (algebra.is_pick(product)) {
-    return {points + algebra.begin(product)->column * tiles_.channels, tiles_.point_size()};
+Range without_picks(const Sparse& matrix) {
+  Range rows{0, matrix.rows()};
+  while (rows.size() > 0 && matrix.is_pick(rows.end - 1)) --rows.end;
+  while (rows.size() > 0 && matrix.is_pick(rows.begin)) ++rows.begin;
+  return rows;
+}
+
+}  // namespace
+
+Spreader::Spreader(const Tiles& tiles, Index capacity, Scratch& scratch)
+    : tiles_(tiles),
+      sums_(without_picks(tiles.algebra.forward)),
+      to_sums_(tiles.algebra.forward.slice(sums_)) {
+  const Index size = staggered(capacity * tiles.product_size());
+  products_ = {scratch.take(std::max<Index>(1, sums_.size() * size)), size};
+}
+
+void Spreader::spread(const float* points, Index count) {
+  assert(points && count > 0);
+  points_ = points;
+  for (Index lane = 0; sums_.size() > 0 && lane < tiles_.channels; lane += kLanes) {
+    combine_spaced(to_sums_, {points + lane, tiles_.channels}, tiles_.point_size(),
+                   {products_.first + lane, products_.stride}, tiles_.product_size(), count);
   }
-  for (Index panel = 0; panel < tiles_.panels(); ++panel) {
-    tiles_.spread(points, count, panel, {operand_ + panel * kPanel, 0, {product, product + 1}},
-                  tiles_.product_size());
-  }
-  return {operand_, tiles_.product_size()};
+}
+
+Rows<const float> Spreader::operand(Index product) const {
+  assert(points_ && 0 <= product && product < tiles_.products());
+  if (sums_.holds(product)) return {products_[product - sums_.begin], tiles_.product_size()};
+  const Index component = tiles_.algebra.forward.begin(product)->column;
+  return {points_ + component * tiles_.channels, tiles_.point_size()};
 }
 
 Folder::Folder(const Tiles& tiles, Index capacity, Scratch& scratch) : tiles_(tiles) {

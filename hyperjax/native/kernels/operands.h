@@ -16,18 +16,22 @@
 
 namespace hyperjax {
 
-// Gives one thread the operands at a single point, (tile, channel), from (tile, point_size). Each
-// is made just before it is used, so that it never leaves the cache.
+// Gives one thread the operands at a single point, (tile, channel), from (tile, point_size). They
+// are made just before they are used, so that they never leave the cache.
 class Spreader {
  public:
   Spreader(const Tiles& tiles, Index capacity, Scratch& scratch);
 
-  // Valid until the next call.
-  Rows<const float> operand(const float* points, Index count, Index product);
+  void spread(const float* points, Index count);
+  // Valid until the next spread().
+  Rows<const float> operand(Index product) const;
 
  private:
   const Tiles& tiles_;
-  float* operand_;
+  const float* points_ = nullptr;
+  Range sums_;  // The other products just pick a component, and are read in place.
+  Sparse to_sums_;
+  Rows<float> products_;
 };
 
 // The other way: takes one thread's results at a single point.

@@ -22,7 +22,7 @@ class Features {
         from_(stage.convolution.source),
         to_(stage.convolution.target),
         matrices_(matrices),
-        inputs_{nullptr, staggered(kGroup * from_.channels)},
+        inputs_{nullptr, staggered(kGroup * from_.channels + kLanes)},
         points_{scratch.take(to_.points() * kFewSize), kFewSize},
         half_(scratch.take(to_.down.inputs() * to_.across.outputs() * kFewSize)),
         pixels_{scratch.take(pixel_count() * kFewSize), kFewSize},

@@ -19,8 +19,10 @@ class Place {
       slots_[axis] = grid.slots(coordinates[axis]);
       strides_[axis] = stride * grid.pitch;
       offset_ += stride * grid.pixel(coordinates[axis], slots_[axis].begin);
+      last_ += stride * grid.pixel(coordinates[axis], slots_[axis].end - 1);
       stride *= grid.size;
     }
+    image_end_ = stride;
     offset_ += stride * tiles.in_array(tile / tiles.in_image());
   }
 
@@ -32,6 +34,8 @@ class Place {
     return {slots_[0].begin * height_ + slots_[1].begin,
             (slots_[0].end - 1) * height_ + slots_[1].end};
   }
+  // Whether so many floats from each pixel lie within its image.
+  bool can_read(Index floats) const { return last_ + floats <= image_end_; }
   bool has_gaps() const { return lines().size() > slots_[0].size() * slots_[1].size(); }
 
   // Calls visit(line, its pixels) for each line that is present.
@@ -48,6 +52,7 @@ class Place {
  private:
   Range slots_[3];
   Index strides_[3], offset_ = 0, height_;
+  Index last_ = 0, image_end_;  // From the image's start.
 };
 
 template <class Visit>
@@ -63,10 +68,12 @@ Index Tiles::panel_width(Index panel) const { return std::min(kPanel, channels -
 
 Index Tiles::work_size() const { return down.inputs() * across.outputs() * kSlice; }
 
-void Tiles::gather(const float* images, Index tile, Rows<float> points, float* work) const {
-  assert(0 <= tile && tile < count() && points.stride >= pixel_size());
+void Tiles::gather(const float* images, Index tile, const Rows<float>& points, float* work) const {
+  assert(0 <= tile && tile < count() && points.stride >= std::max<Index>(pixel_size(), kLanes));
   const Place place(*this, tile);
-  const Index size = pixel_size(), width = across.outputs();
+  // A thin pixel is read as a whole vector, whose other lanes are then padding.
+  const Index size = std::max<Index>(pixel_size(), place.can_read(kLanes) ? kLanes : 0);
+  const Index width = across.outputs();
   if (place.is_empty()) {
     for (Index point = 0; point < this->points(); ++point) std::fill_n(points[point], size, 0.f);
     return;
@@ -90,8 +97,8 @@ void Tiles::gather(const float* images, Index tile, Rows<float> points, float* w
   });
 }
 
-void Tiles::scatter(Rows<const float> points, Index tile, float* images, const Epilogue& epilogue,
-                    float* work) const {
+void Tiles::scatter(const Rows<const float>& points, Index tile, float* images,
+                    const Epilogue& epilogue, float* work) const {
   assert(0 <= tile && tile < count() && points.stride >= pixel_size());
   const Place place(*this, tile);
   if (place.is_empty()) return;
@@ -121,15 +128,15 @@ void Tiles::scatter(Rows<const float> points, Index tile, float* images, const E
   });
 }
 
-void Tiles::spread(const float* points, Index count, Index panel, Rows<float> products,
+void Tiles::spread(const float* points, Index count, Index panel, const Rows<float>& products,
                    Index step) const {
   for (Index lane = 0; lane < panel_width(panel); lane += kLanes) {
     combine_spaced(algebra.forward, {points + panel * kPanel + lane, channels}, point_size(),
-                   {products.first + lane, products.stride, products.present}, step, count);
+                   {products.first + lane, products.stride}, step, count);
   }
 }
 
-void Tiles::fold(Rows<const float> products, Index step, Index count, Index panel,
+void Tiles::fold(const Rows<const float>& products, Index step, Index count, Index panel,
                  float* points) const {
   for (Index lane = round_up(panel_width(panel), kLanes) - kLanes; lane >= 0; lane -= kLanes) {
     combine_spaced(algebra.back, {products.first + lane, products.stride}, step,

@@ -96,18 +96,19 @@ struct Tiles {
     return std::all_of(grids.begin(), grids.end(), std::mem_fn(&Grid::is_partition));
   }
 
-  // `work` has room for work_size() floats.
+  // `work` has room for work_size() floats, and each point for at least a vector.
   Index work_size() const;
-  void gather(const float* images, Index tile, Rows<float> points, float* work) const;
-  void scatter(Rows<const float> points, Index tile, float* images, const Epilogue& epilogue,
+  void gather(const float* images, Index tile, const Rows<float>& points, float* work) const;
+  void scatter(const Rows<const float>& points, Index tile, float* images, const Epilogue& epilogue,
                float* work) const;
 
   // For one panel of `count` points, which lie point_size() apart. Each product has the panel's
   // channels of successive points `step` apart. Panels must be folded from last to first, because
   // the last vector of a component runs into the first of the next.
-  void spread(const float* points, Index count, Index panel, Rows<float> products,
+  void spread(const float* points, Index count, Index panel, const Rows<float>& products,
               Index step) const;
-  void fold(Rows<const float> products, Index step, Index count, Index panel, float* points) const;
+  void fold(const Rows<const float>& products, Index step, Index count, Index panel,
+            float* points) const;
 };
 
 // Asks for the pixels of some tiles a few at a time, between other work. Reading or writing them
