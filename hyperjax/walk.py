@@ -1,8 +1,8 @@
 """The one walk over a model's layers, for linen and NNX.
 
 `of_linen` and `of_nnx` list a model's modules, each with its `LayerSpec`. A linen model has its
-modules only while it runs, so it is traced under `intercept`, which also lets freezing and PHM
-copies step in. An NNX model holds its modules, and `replace_modules` changes them.
+modules only while it runs, so it is traced under `intercept`, which also lets freezing and
+converted copies step in. An NNX model holds its modules, and `replace_modules` changes them.
 
 Nothing here loads NNX until it meets an NNX model.
 """
@@ -30,6 +30,11 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
+def name_in_model(path: Path) -> str:
+    """Without the collection that a linen parameter's path begins with."""
+    return name_of(path[1:] if path[:1] == ("params",) else path)
+
+
 # Describing one module.
 
 
@@ -41,18 +46,18 @@ def describe(module: Any, inputs: Shape = (), outputs: Shape = ()) -> LayerSpec:
     if hasattr(type(module), "layer_spec"):
         return module.layer_spec(inputs, outputs)
     name = type(module).__name__
-    if _is_flax(module, "Dense", "Linear", "Conv", "ConvTranspose"):
+    if is_flax(module, "Dense", "Linear", "Conv", "ConvTranspose"):
         if isinstance(module, nn.Module):
             sizes = module.features, inputs[-1] if inputs else None
         else:
             sizes = module.out_features, module.in_features
         return Linear.of(module, name, *sizes, REAL_FAMILY).spec(inputs, outputs)
-    if _is_flax(module, "BatchNorm"):
+    if is_flax(module, "BatchNorm"):
         return LayerSpec("batch norm", outputs, is_norm=True)
-    return LayerSpec(name, outputs, is_norm=_is_flax(module, "LayerNorm", "GroupNorm", "RMSNorm"))
+    return LayerSpec(name, outputs, is_norm=is_flax(module, "LayerNorm", "GroupNorm", "RMSNorm"))
 
 
-def _is_flax(module: Any, *names: str) -> bool:
+def is_flax(module: Any, *names: str) -> bool:
     library = nn if isinstance(module, nn.Module) else sys.modules.get("flax.nnx")
     return any(isinstance(module, getattr(library, name, ())) for name in names)
 
@@ -66,12 +71,14 @@ class Node(NamedTuple):
     Attributes:
         wrapper: The name of a WeightNorm or SpectralNorm around it, which rewrites its parameters.
         shared_rule: The path of the array of its `PHMRule`.
+        inputs: The shape of its first call's first argument, where it has been called.
     """
 
     module: Any
     spec: LayerSpec
     wrapper: str = ""
     shared_rule: Path | None = None
+    inputs: Shape = ()
 
 
 class Walk(NamedTuple):
@@ -89,35 +96,35 @@ def of_linen(initialise: Callable[[jax.Array], Any]) -> Walk:
     """Traces ``initialise(key)``, which gives a model's variables. Nothing is computed."""
     shapes: dict[Path, tuple[Shape, ...]] = {}  # Of the first argument and the result.
     modules: dict[Path, tuple[nn.Module, str]] = {}
-    wrappers = [""]  # For each call that is under way.
     nnx_models: list[Any] = []
 
     def note(call: Call) -> Any:
         module, path = call.module, ("params", *call.path)
-        is_wrapper = _is_flax(module, "WeightNorm", "SpectralNorm")
-        wrappers.append(type(module).__name__ if is_wrapper else wrappers[-1])
         result = call.proceed(*call.args, **call.kwargs)
-        wrappers.pop()
-        # The innermost call at a path ends first. It computes, as a PHM copy's layer does.
+        # The innermost call at a path ends first. It computes, as a copy's new layer does.
         if path not in shapes and call.method != "setup":
             if isinstance(module, nn.Module):
-                modules[path] = module, wrappers[-1]
+                modules[path] = module, call.wrapper
             if call.method == "__call__":
-                first = next(iter([*call.args, *call.kwargs.values()]), None)
-                shapes[path] = tuple(getattr(x, "shape", ()) for x in (first, result))
+                shapes[path] = call.input_shape, getattr(result, "shape", ())
         return result
 
-    with intercept(note, on_hosted=nnx_models.append):
+    def keep(model: Any) -> None:
+        from flax import nnx
+
+        nnx_models.append(nnx.clone(model))  # Its modules are about to become intercepted ones.
+
+    with intercept(note, on_hosted=keep):
         variables = flatten_dict(unboxed(jax.eval_shape(initialise, jax.random.key(0))))
 
     nodes = {}
     for path, (module, wrapper) in modules.items():
-        spec = describe(module, *shapes.get(path, ()))
+        inputs, outputs = shapes.get(path, ((), ()))
+        spec = describe(module, inputs, outputs)
         rule = _shared_rule(spec)
         is_bound = rule is not None and rule.scope is not None
-        nodes[path] = Node(
-            module, spec, wrapper, ("params", *rule.path, "rule") if is_bound else None
-        )
+        rule_path = ("params", *rule.path, "rule") if is_bound else None
+        nodes[path] = Node(module, spec, wrapper, rule_path, inputs)
     for model in nnx_models:
         nodes |= _nnx_nodes(model, lambda path: ("params", *map(str, path)), shapes)
     for path, parent in list(nodes.items()):
@@ -177,7 +184,10 @@ def _shared_rule(spec: LayerSpec) -> Any:
 
 
 class Call(NamedTuple):
-    """A call of a module's ``method``. ``proceed(*args, **kwargs)`` carries it out."""
+    """A call of a module's ``method``. ``proceed(*args, **kwargs)`` carries it out.
+
+    ``wrapper`` names a linen WeightNorm or SpectralNorm whose own call is under way.
+    """
 
     path: tuple[str, ...]
     module: Any
@@ -185,6 +195,12 @@ class Call(NamedTuple):
     proceed: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    wrapper: str = ""
+
+    @property
+    def input_shape(self) -> Shape:
+        """That of the first argument, or () if that is no array."""
+        return getattr(next(iter([*self.args, *self.kwargs.values()]), None), "shape", ())
 
 
 class _Interceptor(NamedTuple):
@@ -195,6 +211,7 @@ class _Interceptor(NamedTuple):
 
 # JAX keys its caches by this, so a module under `jit` is not skipped for having been traced before.
 _interceptors = jax.make_user_context(())
+_wrapper = jax.make_user_context("")
 
 
 @contextlib.contextmanager
@@ -211,12 +228,18 @@ def intercept(
 
     def interceptor(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
-        if module.scope is None or not where(module.path):
-            return proceed(*args, **kwargs)
-        return on_call(Call(module.path, module, context.method_name, proceed, args, kwargs))
+        is_wrapper = is_flax(module, "WeightNorm", "SpectralNorm")
+        with _wrapper(wrapper := type(module).__name__ if is_wrapper else _wrapper.value):
+            if module.scope is None or not where(module.path):
+                return proceed(*args, **kwargs)
+            method = context.method_name
+            return on_call(Call(module.path, module, method, proceed, args, kwargs, wrapper))
 
-    current = (*_interceptors.value, _Interceptor(on_call, where, on_hosted))
-    with _interceptors(current), nn.intercept_methods(interceptor):
+    new = _Interceptor(on_call, where, on_hosted)
+    if _interceptors.value[-1:] == (new,):  # One method of a model has called another.
+        yield
+        return
+    with _interceptors((*_interceptors.value, new)), nn.intercept_methods(interceptor):
         yield
 
 

@@ -160,6 +160,30 @@ def package_of(kind: type) -> str:
     return "hj" if issubclass(kind, nn.Module) else "hj.nnx"
 
 
+class Arrangement(NamedTuple):
+    """How a parameter of Flax's layer becomes a kernel ``(*window, in, out)`` or a bias ``(out,)``.
+
+    It is reshaped from ``shape`` to ``split``, transposed to ``order``, and reshaped to ``flat``.
+    """
+
+    shape: Shape
+    split: Shape
+    order: tuple[int, ...]
+    flat: Shape
+
+    @classmethod
+    def of(cls, shape: Shape, flat: Shape) -> "Arrangement":
+        """One that only reshapes."""
+        return cls(shape, shape, tuple(range(len(shape))), flat)
+
+    def apply(self, array: Any) -> Any:
+        return array.reshape(self.split).transpose(self.order).reshape(self.flat)
+
+    def undo(self, array: Any) -> Any:
+        split = array.reshape([self.split[axis] for axis in self.order])
+        return split.transpose(np.argsort(self.order).tolist()).reshape(self.shape)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Linear:
     """A dense layer, a convolution or a transposed convolution, of ours or of Flax's.
@@ -172,6 +196,8 @@ class Linear:
         transpose_kernel: Whether a transposed layer stores the kernel of its adjoint.
         rank: That of each component's kernel, where it is stored as two factors.
         pads: Whether the kernel's channels are rounded up to multiples of ``n``.
+        arrangements: If it has taken the place of a layer of Flax's with the same groups and mask,
+            or with more axes, those of that layer's "kernel" and "bias".
     """
 
     owner: str
@@ -187,6 +213,7 @@ class Linear:
     rank: int | None = None
     pads: bool = False
     param_dtype: Dtype = jnp.float32
+    arrangements: Mapping[str, Arrangement] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -204,7 +231,7 @@ class Linear:
             transpose_kernel=getattr(layer, "transpose_kernel", False),
             use_bias=layer.use_bias,
             mask=getattr(layer, "mask", None) if hasattr(layer, "kernel_size") else None,
-            rank=layer.rank if family.kind == "phm" else None,
+            rank=getattr(layer, "rank", None) if family.kind == "phm" else None,
             param_dtype=layer.param_dtype,
         )
 

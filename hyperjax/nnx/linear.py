@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, PrecisionLike
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, reshard
 from jax.typing import ArrayLike
 
 from hyperjax import initializers
@@ -155,13 +155,18 @@ def _for_components(name: str, metadata: _Metadata, layer: Linear) -> _Metadata:
     return {**metadata, "out_sharding": names}
 
 
+def sharded(outputs: jax.Array, out_sharding: Any) -> jax.Array:
+    """``outputs``, with any sharding that a call asks for, as it may of Flax's layers."""
+    return outputs if out_sharding is None else reshard(outputs, out_sharding)
+
+
 # The three shapes.
 
 
 class Dense(LinearLayer):
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """``(..., in_features) → (..., out_features)``."""
-        return linear.apply_dense(inputs, self.operands())
+        return sharded(linear.apply_dense(inputs, self.operands()), out_sharding)
 
 
 @with_fields
@@ -197,6 +202,7 @@ class Conv(_Windowed):
     def __call__(
         self,
         inputs: jax.Array,
+        out_sharding: Any = None,
         *,
         scale: jax.Array | None = None,
         shift: jax.Array | None = None,
@@ -205,7 +211,8 @@ class Conv(_Windowed):
     ) -> jax.Array:
         """Gives ``convolution · scale + shift + residual`` and then, if asked, its ReLU."""
         epilogue = scale, shift, residual, relu
-        return linear.apply_conv(inputs, self.operands(), self._window(), *epilogue)
+        y = linear.apply_conv(inputs, self.operands(), self._window(), *epilogue)
+        return sharded(y, out_sharding)
 
 
 @with_fields

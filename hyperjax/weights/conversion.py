@@ -16,7 +16,7 @@ from hyperjax.checks import is_nnx, require_multiple
 from hyperjax.errors import UserError
 from hyperjax.layers.linear import LinearLayer
 from hyperjax.layers.spec import Linear, Shape
-from hyperjax.walk import Flat, Path
+from hyperjax.walk import Flat, Path, name_in_model
 from hyperjax.weights import kronecker, mismatches
 from hyperjax.weights.kronecker import Fitted, relative_error
 
@@ -64,7 +64,8 @@ def to_real(
     ``to_real(model, variables, *inputs, **options)`` does so for every layer of a linen model, and
     gives all the variables. ``inputs`` and ``options`` are as for ``model.init``, which is only
     traced. An NNX layer or model needs no other argument, and gives a dict for `flax.nnx.update`.
-    The updates of `hyperjax.nnx.add_adapters` are merged into it.
+    The updates of `hyperjax.nnx.add_adapters` are merged into it. A copy that `convert` made gives
+    the variables of its original's layers, with their groups and axes.
 
     >>> params = {"kernel": jnp.array([1.0, 2.0]).reshape(2, 1, 1)}
     >>> hj.to_real(hj.HyperDense(2, algebra="complex", use_bias=False), params)["kernel"].tolist()
@@ -72,11 +73,11 @@ def to_real(
     """
     if isinstance(layer, LinearLayer) and not (inputs or options):
         return _expand_layer(layer.as_linear(), params)
-    if _is_adapted(layer):
-        layer, params = _merged(layer, params), None
+    if is_adapted(layer):
+        layer, params = merged(layer, params), None
     shapes, layers = _traced(layer, inputs, options)
     source = layer if params is None and is_nnx(type(layer)) else params
-    variables = _flat(layer, source)
+    variables = flat_variables(layer, source)
     if any(path[-2:-1] == ("adapter",) for path in variables.keys() - shapes.keys()):
         raise ValueError("to_real: these variables hold adapters, so add them to the model too.")
     real = _expand_model(shapes, layers, variables)
@@ -100,16 +101,16 @@ def from_real(layer: Any, params: Any, *inputs: Any, **options: Any) -> Any:
     >>> fit.params["kernel"].shape, fit.error < 1e-6
     ((2, 2, 3), True)
     """
-    if _is_adapted(params) and not _is_adapted(layer):
-        params = _merged(params)
+    if is_adapted(params) and not is_adapted(layer):
+        params = merged(params)
     if isinstance(layer, LinearLayer) and not (inputs or options):
         return _fit_layer(layer.as_linear(), params)
     if is_nnx(type(layer)) and hasattr(layer, "as_linear"):
-        if _is_adapted(layer):
+        if is_adapted(layer):
             raise layer.as_linear().error(_UNMERGED)
-        return _fit_layer(layer.as_linear(), unflatten_dict(_flat(layer, params)))
+        return _fit_layer(layer.as_linear(), unflatten_dict(flat_variables(layer, params)))
     shapes, layers = _traced(layer, inputs, options)
-    real = _flat(layer, params)
+    real = flat_variables(layer, params)
     _require_real_counterpart(shapes, layers, real)
     variables, error, errors = fit_model(shapes, layers, real)
     variables |= _plain_arrays(layer, params, layers)
@@ -128,7 +129,7 @@ def _traced(model: Any, inputs: Any, options: Mapping[str, Any]) -> tuple[Flat, 
     return hypercomplex_layers(walk.of_linen(lambda key: model.init(key, *inputs, **options)))
 
 
-def _flat(model: Any, variables: Any) -> Flat:
+def flat_variables(model: Any, variables: Any) -> Flat:
     if is_nnx(type(model)):
         if not isinstance(variables, dict):
             return walk.nnx_variables(variables)
@@ -151,7 +152,7 @@ def _plain_arrays(model: Any, source: Any, layers: Mapping[Path, Any]) -> Flat:
     return {path: array for path, array in arrays.items() if path[:-1] not in layers}
 
 
-def _is_adapted(model: Any) -> bool:
+def is_adapted(model: Any) -> bool:
     if not is_nnx(type(model)):
         return False
     from hyperjax.nnx.adapters import adapted_layers
@@ -159,7 +160,7 @@ def _is_adapted(model: Any) -> bool:
     return bool(adapted_layers(model))
 
 
-def _merged(model: Any, variables: Any = None) -> Any:
+def merged(model: Any, variables: Any = None) -> Any:
     """A copy of an NNX model with ``variables``, and with its updates added to its kernels."""
     from flax import nnx
 
@@ -239,8 +240,12 @@ class ModelLayer:
     obstacle: str
 
     @property
-    def real_shape(self) -> Shape:
-        return *self.stack, *self.linear.window, int(self.rows.sum()), int(self.columns.sum())
+    def real_shapes(self) -> dict[str, Shape]:
+        """Those of the real layer's "kernel" and "bias"."""
+        kernel = *self.linear.window, int(self.rows.sum()), int(self.columns.sum())
+        shapes = {"kernel": kernel, "bias": (self.linear.features,)}
+        shapes |= {name: each.shape for name, each in self.linear.arrangements.items()}
+        return {name: (*self.stack, *shape) for name, shape in shapes.items()}
 
 
 Layers = dict[Path, ModelLayer]
@@ -258,6 +263,8 @@ def hypercomplex_layers(model: walk.Walk) -> tuple[Flat, Layers]:
         linear, params = node.spec.linear, _params_at(model.variables, path)
         if linear is None or linear.is_real or not params:
             continue
+        if linear.arrangements:  # The real kernel has the same groups, so no zeros between them.
+            linear = dataclasses.replace(linear, groups=1)
         shape = kronecker.stored_shape(params)
         stack = shape[: -linear.kernel_ndim]
         rows = np.ones(linear.n * linear.groups * shape[-2], bool)
@@ -280,15 +287,11 @@ def hypercomplex_layers(model: walk.Walk) -> tuple[Flat, Layers]:
     return model.variables, layers
 
 
-def _name_of(path: Path) -> str:
-    return walk.name_of(path[1:] if path[:1] == ("params",) else path)
-
-
 def _expand_model(shapes: Flat, layers: Layers, variables: Flat) -> Flat:
     _require_convertible(layers)
     own = _hypercomplex_paths(shapes, layers)
-    wanted = _by_name({path: shapes[path] for path in own})
-    found = _by_name({path: variables[path] for path in own & variables.keys()})
+    wanted = shapes_by_name({path: shapes[path] for path in own})
+    found = shapes_by_name({path: variables[path] for path in own & variables.keys()})
     mismatches.require_none("to_real", found, wanted, "Give this model's own variables.")
 
     @jax.jit  # One program compiles sooner than each layer's operations would.
@@ -308,10 +311,12 @@ def _expanded(layer: ModelLayer, path: Path, variables: Flat) -> dict[str, jax.A
     if layer.shared_rule:
         rule = variables[layer.shared_rule]
         params["rule"] = jnp.broadcast_to(rule, (*layer.stack, *rule.shape[-3:]))
-    expand_one: Any = functools.partial(kronecker.expand, layer.linear)
-    for _ in layer.stack:
-        expand_one = jax.vmap(expand_one)
-    real = expand_one(params)
+
+    def expand_one(params: dict[str, Any]) -> dict[str, jax.Array]:
+        real, arrangements = kronecker.expand(layer.linear, params), layer.linear.arrangements
+        return {name: arrangements[name].undo(x) if arrangements else x for name, x in real.items()}
+
+    real = functools.reduce(lambda function, _: jax.vmap(function), layer.stack, expand_one)(params)
     if not (layer.rows.all() and layer.columns.all()):
         real["kernel"] = real["kernel"][..., layer.rows, :][..., layer.columns]
     return real
@@ -320,12 +325,12 @@ def _expanded(layer: ModelLayer, path: Path, variables: Flat) -> dict[str, jax.A
 def _require_real_counterpart(shapes: Flat, layers: Layers, real: Flat) -> None:
     _require_convertible(layers)
     own = _hypercomplex_paths(shapes, layers)
-    wanted = _by_name({path: x for path, x in shapes.items() if path not in own})
+    wanted = shapes_by_name({path: x for path, x in shapes.items() if path not in own})
     for path, layer in layers.items():
-        wanted[_name_of((*path, "kernel"))] = layer.real_shape
-        if (*path, "bias") in real:
-            wanted[_name_of((*path, "bias"))] = (*layer.stack, layer.linear.features)
-    mismatches.require_none("from_real", _by_name(real), wanted, _NAMES_ALIKE)
+        for name, shape in layer.real_shapes.items():
+            if name == "kernel" or (*path, name) in real:
+                wanted[name_in_model((*path, name))] = shape
+    mismatches.require_none("from_real", shapes_by_name(real), wanted, _NAMES_ALIKE)
 
 
 def fit_model(shapes: Flat, layers: Layers, real: Flat) -> tuple[Flat, float, dict[str, float]]:
@@ -337,17 +342,19 @@ def fit_model(shapes: Flat, layers: Layers, real: Flat) -> tuple[Flat, float, di
     for path, layer in layers.items():
         known = np.outer(layer.rows, layer.columns)
         rules = shared[layer.shared_rule] if layer.shared_rule else None
-        fits[path] = []
+        fits[path], linear = [], layer.linear
+        if linear.arrangements:  # The real layer has the mask too, and `_unstacked` applies it.
+            linear = dataclasses.replace(linear, mask=None)
         for index, params in _unstacked(layer, _params_at(real, path)):
             rule = None if rules is None else rules[_rule_index(rules, index)]
-            fits[path].append(kronecker.fit(layer.linear, params, known, rule))
+            fits[path].append(kronecker.fit(linear, params, known, rule))
         for name in _params_at(real, path):
             del variables[*path, name]
         for name, first in fits[path][0].params.items():
             stacked = np.stack([each.params[name] for each in fits[path]])
             variables[*path, name] = stacked.reshape(*layer.stack, *first.shape)
     error = relative_error(*(fit for stack in fits.values() for fit in stack))
-    errors = {_name_of(path): relative_error(*stack) for path, stack in fits.items()}
+    errors = {name_in_model(path): relative_error(*stack) for path, stack in fits.items()}
     return variables, error, errors
 
 
@@ -357,6 +364,10 @@ def _unstacked(
     """The real parameters of each layer of a stack, with zeros where the kernel meets padding."""
     for index in np.ndindex(layer.stack):
         params = {name: np.asarray(array)[index] for name, array in real.items()}
+        if arrangements := layer.linear.arrangements:
+            params = {name: arrangements[name].apply(array) for name, array in params.items()}
+            if (mask := layer.linear.mask) is not None:
+                params["kernel"] = params["kernel"] * np.tile(mask, (layer.linear.n,) * 2)
         kernel = params["kernel"]
         padded = np.zeros((*kernel.shape[:-2], len(layer.rows), len(layer.columns)), kernel.dtype)
         padded[..., np.outer(layer.rows, layer.columns)] = kernel.reshape(*kernel.shape[:-2], -1)
@@ -389,8 +400,8 @@ def _require_convertible(layers: Layers) -> None:
     for path, layer in layers.items():
         if layer.obstacle:
             raise UserError(
-                f"{_name_of(path) or 'The layer'} has no real counterpart to convert to or from: "
-                f"{layer.obstacle}."
+                f"{name_in_model(path) or 'The layer'} has no real counterpart to convert to or "
+                f"from: {layer.obstacle}."
             )
 
 
@@ -401,8 +412,8 @@ def _hypercomplex_paths(shapes: Flat, layers: Layers) -> set[Path]:
     return paths
 
 
-def _by_name(variables: Flat) -> dict[str, tuple[int, ...]]:
-    return {_name_of(path): jnp.shape(array) for path, array in variables.items()}
+def shapes_by_name(variables: Flat) -> dict[str, tuple[int, ...]]:
+    return {name_in_model(path): jnp.shape(array) for path, array in variables.items()}
 
 
 def _params_at(variables: Mapping[Path, Any], path: Path) -> dict[str, Any]:

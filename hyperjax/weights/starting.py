@@ -54,7 +54,7 @@ def fit_real_layers(
         path: layer
         for path, layer in layers.items()
         if path[1:] not in unwanted
-        and np.shape(stored.get((*path, "kernel"), ())) == layer.real_shape
+        and np.shape(stored.get((*path, "kernel"), ())) == layer.real_shapes["kernel"]
     }
     if not real:
         return stored

@@ -32,8 +32,8 @@ def state_dict(model: nn.Module, variables: Mapping[str, Any], shape: Shape) -> 
             name = NORM_NAMES.get((collection, name), name)
             if is_resnet:
                 state[f"{path[0]}.{STEP_COUNT}"] = np.zeros((), np.int64)
-        elif spec.linear and name == "kernel" and array.ndim == len(spec.linear.window) + 2:
-            name, array = "weight", _with_torch_axes(spec.linear, array)  # Unless it is a stack.
+        elif spec.linear and name == "kernel" and _has_torch_layer(spec.linear, array):
+            name, array = "weight", _with_torch_axes(spec.linear, array)
         elif collection != "params":
             path = [collection, *path]  # A parameter may have the same name.
         state[".".join((*path, name))] = array
@@ -49,6 +49,11 @@ def _real_variables(model: Any, variables: Mapping[str, Any], shape: Shape) -> F
     arrays = {tuple(map(str, path)): array for path, array in real.items()}
     collections = {path[1:]: path[0] for path in flatten_dict(dict(variables))}
     return {(collections.get(path, "params"), *path): array for path, array in arrays.items()}
+
+
+def _has_torch_layer(layer: Linear, kernel: np.ndarray) -> bool:
+    """A stack has none, nor has a dense layer that stands for a general contraction."""
+    return kernel.ndim == len(layer.window) + 2 and bool(layer.window or not layer.arrangements)
 
 
 def _with_torch_axes(layer: Linear, kernel: np.ndarray) -> np.ndarray:
