@@ -39,6 +39,7 @@ from hyperjax.layers.recurrent import HyperGRUCell, HyperLSTMCell, HyperRNN
 from hyperjax.layers.rules import PHMRule
 from hyperjax.models.classifier import Batch, Classifier
 from hyperjax.version import VERSION
+from hyperjax.weights.compression import Converted, convert
 from hyperjax.weights.conversion import Fit, ModelFit, from_real, to_real
 from hyperjax.weights.torch_import import from_torch
 
@@ -53,6 +54,7 @@ __version__ = VERSION
 __all__ = [
     "Batch",
     "Classifier",
+    "Converted",
     "Fit",
     "HyperAttention",
     "HyperBatchNorm",
@@ -83,6 +85,7 @@ __all__ = [
     "capsules",
     "concatenate",
     "conjugate",
+    "convert",
     "from_real",
     "from_torch",
     "functional",

@@ -20,7 +20,7 @@ def require_none(
             if name in found and not fits(found[name], shape)
         ],
     }
-    sentences = [f"{fault}: {_listed(names)}." for fault, names in faults.items() if names]
+    sentences = [f"{fault}: {listed(names)}." for fault, names in faults.items() if names]
     if sentences:
         raise UserError(f"{owner}: the weights do not fit. {' '.join(sentences)}\n{advice}".strip())
 
@@ -34,6 +34,6 @@ def written(shape: Shape) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
