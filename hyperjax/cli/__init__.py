@@ -20,7 +20,7 @@ _COMMANDS = {
     "eval": "Score a trained model.",
     "predict": "Classify image files or folders.",
     "export": "Write a trained model as ONNX, safetensors or a jax.export artefact.",
-    "compress": "Make a smaller PHM copy of a trained model, and fine-tune it.",
+    "compress": "Make a smaller hypercomplex copy of a trained model, and fine-tune it.",
     "compare": "Train a grid of configs over several seeds, and print their figures.",
     "report": "Write an HTML page about one run or several.",
     "summary": "Print a model's layers, parameters and multiply-adds.",

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from hyperjax import models
+from hyperjax.algebra import named
 from hyperjax.cli import runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
@@ -18,20 +19,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It trains with the run's own config, and --config.KEY=VALUE changes any key."
     parser.set_defaults(config=None)
     runs.add_arguments(parser)
-    parser.add_argument("--n", type=int, default=4, help="kernels shrink n times; by default 4")
-    parser.add_argument("--output", help="the copy's work folder; by default WORKDIR_phmN")
+    rule = parser.add_mutually_exclusive_group()
+    rule.add_argument(
+        "--n", type=int, help="PHM layers, whose kernels shrink n times; by default 4"
+    )
+    rule.add_argument("--algebra", default="", help="layers of this algebra, such as quaternion")
+    parser.add_argument(
+        "--output", help="the copy's work folder; by default WORKDIR_phmN or WORKDIR_ALGEBRA"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.n < 2:
-        raise UserError(f"--n must be 2 or more; got {arguments.n}.")
+    n, algebra = _rule(arguments)
     workdir = user_path(arguments.workdir).resolve()
-    output = user_path(arguments.output or f"{workdir}_phm{arguments.n}")
+    output = user_path(arguments.output or f"{workdir}_{algebra or f'phm{n}'}")
     real = load(workdir, model=arguments.model)
     # Only the user may name code to run, and a stored config could.
-    named = arguments.model if custom.is_custom(arguments.model) else ""
+    code = arguments.model if custom.is_custom(arguments.model) else ""
     keys = {"init_from": workdir, "teacher": "", "teacher_model": "", "freeze": ()}
-    keys |= _phm_keys(real, arguments.n) | ({"model.name": named} if named else {})
+    keys |= _copy_keys(real, n, algebra) | ({"model.name": code} if code else {})
     keys |= arguments.overrides
     _require_smaller(real, keys)
     copy = train(real.config, workdir=output, overrides=keys)
@@ -41,20 +47,35 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{title}: {parameter_count(model.variables):,} parameters{accuracy}, in {path}")
 
 
-def _phm_keys(real: TrainedModel, n: int) -> dict[str, Any]:
-    """The keys that make the PHM copy."""
-    model = real.model
+def _rule(arguments: argparse.Namespace) -> tuple[int, str]:
+    """The number of components, and the algebra's name if the rule is not learned."""
+    n, name = 4 if arguments.n is None else arguments.n, ""
+    if arguments.algebra:
+        try:
+            algebra = named(arguments.algebra)
+        except ValueError as error:
+            raise UserError(f"--algebra: {error}") from None
+        n, name = algebra.n, algebra.name
+    if n < 2:
+        what = "The components of --algebra" if name else "--n"
+        raise UserError(f"{what} must be 2 or more; got {n}.")
+    return n, name
+
+
+def _copy_keys(real: TrainedModel, n: int, algebra: str) -> dict[str, Any]:
+    """The keys that make the copy. A ResNet has its own, with which its stem shrinks too."""
+    model, any_model = real.model, {"phm": 0 if algebra else n, "algebra": algebra}
     if custom.is_custom(real.config["model"]["name"]):
-        return {"phm": n}
+        return any_model
     if isinstance(model, models.CapsuleNet):
-        raise UserError("A capsule network has no PHM copy. Lower --config.model.width instead.")
+        raise UserError("A capsule network has no such copy. Lower --config.model.width instead.")
     if not isinstance(model, models.ResNet):
-        return {"phm": n}
+        return any_model
     if model.n > 1:
         raise UserError("This ResNet is hypercomplex already. Give the work folder of a real one.")
     if any(width % n for width in model.widths or [model.width]):
-        raise UserError(f"--n must divide the ResNet's width, {model.widths or model.width}.")
-    return {"model.conv": "phm", "model.n": n}
+        raise UserError(f"n={n} must divide the ResNet's width, {model.widths or model.width}.")
+    return {"model.conv": algebra or "phm", "model.n": n}
 
 
 def _require_smaller(real: TrainedModel, keys: dict[str, Any]) -> None:
@@ -62,6 +83,6 @@ def _require_smaller(real: TrainedModel, keys: dict[str, Any]) -> None:
     shapes = variable_shapes(model, real.preprocessing.shape)
     if parameter_count(shapes) >= parameter_count(real.variables):
         raise UserError(
-            "The copy would be no smaller. Only Flax's dense layers and convolutions shrink, and "
-            "only where --n divides their input and output features."
+            "The copy would be no smaller. Only Flax's own layers shrink, and only where the "
+            "number of components divides their input and output features."
         )

@@ -15,11 +15,13 @@ from flax.core import FrozenDict
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax import models, schema
+from hyperjax.algebra import named
 from hyperjax.data import Options, affnist, user_path, with_own_statistics
 from hyperjax.errors import UserError, located, suggestion
 from hyperjax.models import custom
 from hyperjax.models.catalogue import override_types
-from hyperjax.models.phm_copy import phm_copy
+from hyperjax.models.copies import linen_copy
+from hyperjax.models.replacements import Conversion
 from hyperjax.schema import Count, Factor, Fraction, Must, NotNegative, Positive, PositiveCount
 from hyperjax.weights import hub
 
@@ -163,6 +165,9 @@ class Config(schema.Section):
             data key nor init_from gives any.
         freeze: Patterns of the parameters that are not trained.
         phm: Makes the model's real layers PHM layers of this n; 0 for none.
+        algebra: Makes them layers of this algebra instead, such as quaternion.
+        convert: Which layers those two take: all that they can, or only plain dense layers and
+            convolutions, without attention, groups, masks or stacks in NNX.
         teacher: The work folder of a model to distil.
         teacher_model: Its class, as net.py:Net, if it is a custom one and not the student's.
         teacher_weight: The distillation loss's share of the whole.
@@ -186,6 +191,8 @@ class Config(schema.Section):
     default_preprocessing: Literal["", "imagenet"] = ""
     freeze: _Patterns = ()
     phm: Count = 0
+    algebra: str = ""
+    convert: Literal["all", "plain"] = "all"
     teacher: str = ""
     teacher_model: str = ""
     teacher_weight: Factor = 0.5
@@ -206,6 +213,8 @@ class Config(schema.Section):
         super().__post_init__()
         if self.accumulate > self.batch_size:
             raise UserError("--config.accumulate cannot be more than --config.batch_size.")
+        if self.phm and self.algebra:
+            raise UserError("Set --config.phm for a learned rule, or --config.algebra, not both.")
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Config":
@@ -236,10 +245,20 @@ class Config(schema.Section):
         return -(-self.batch_size // self.accumulate)
 
     def build_model(self, num_classes: int) -> nn.Module:
-        model = self._base_model(num_classes)
-        return phm_copy(model, self.phm, num_classes) if self.phm else model
+        model, conversion = self.base_model(num_classes), self.conversion(num_classes)
+        return linen_copy(model, conversion) if conversion else model
 
-    def _base_model(self, num_classes: int) -> nn.Module:
+    def conversion(self, num_classes: int) -> Conversion | None:
+        """What ``phm`` or ``algebra`` makes of the model's layers."""
+        try:
+            algebra = named(self.algebra) if self.algebra else None
+        except ValueError as error:
+            raise UserError(f"--config.algebra: {error}") from None
+        n = algebra.n if algebra else self.phm
+        return Conversion(n, algebra, num_classes, self.convert == "plain") if n else None
+
+    def base_model(self, num_classes: int) -> nn.Module:
+        """The model before any `conversion`."""
         options, dtype, kind = dict(self.model.options), {"dtype": self.dtype}, self.code.model
         if kind is None:
             try:

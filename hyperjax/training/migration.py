@@ -6,12 +6,18 @@ from hyperjax.data import are_named_as_splits
 
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    """Adds the keys that an earlier format lacks, and spells out how it read its data.
+    """Adds the keys that an earlier format lacks, and spells out how its run was made.
 
-    Data keys go into ``inherited``, and so are no change to the config that the run resumes with.
+    Those go into ``inherited``, and so are no change to the config that the run resumes with.
     """
-    if stored["format_version"] >= 3:
-        return stored
+    if stored["format_version"] < 3:
+        stored = _with_data_keys(stored)
+    if stored["format_version"] < 4 and stored["config"].get("phm"):
+        stored = stored | {"inherited": stored["inherited"] | {"convert": "plain"}}
+    return stored
+
+
+def _with_data_keys(stored: dict[str, Any]) -> dict[str, Any]:
     config, preprocessing = stored["config"], stored["preprocessing"]
     keys = {"allow_ambiguous": True, "exact_labels": True}
     if stored["format_version"] == 1:

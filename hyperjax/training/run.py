@@ -22,7 +22,8 @@ from hyperjax import data
 from hyperjax.data import TEST, VALIDATION
 from hyperjax.errors import UserError, remedy_if_exhausted
 from hyperjax.files import write_files
-from hyperjax.models import custom
+from hyperjax.models import copies, custom
+from hyperjax.models.classifier import walk_classifier
 from hyperjax.native import library
 from hyperjax.training import config as configs
 from hyperjax.training import devices, leakage, loop, probes, transfer
@@ -33,6 +34,7 @@ from hyperjax.training.optimisation import OptimiserLike, require_usable
 from hyperjax.training.trained import TrainedModel, opened, score, score_unseen, sheets
 from hyperjax.training.validate import parameter_count, require_trainable
 from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, WorkFolder
+from hyperjax.walk import name_in_model
 
 log = logging.getLogger("hyperjax")
 Arrays = Mapping[str, ArrayLike]
@@ -309,6 +311,7 @@ def _fit(
     if is_begun:
         first = _rewind(folder)
     else:
+        _announce_skipped(config, run.preprocessing.shape, len(run.class_names))
         first = transfer.starting_weights(config, run.preprocessing.shape, run.class_names)
         if config.init_from and run.inherited:
             log.info("Its preprocessing carries over, but for the data keys that are set.")
@@ -367,6 +370,15 @@ def _announce(config: Config, dataset: data.Dataset, folder: WorkFolder) -> None
     log.info("Augmentation: %s.", ", ".join(used) or "none")
     if jax.devices()[0].platform == "cpu" and not library.in_use():
         log.info("Using the slower JAX backends, because %s.", library.why_absent())
+
+
+def _announce_skipped(config: Config, shape: tuple[int, ...], num_classes: int) -> None:
+    """Names each weight matrix that ``phm`` or ``algebra`` leaves as it is."""
+    if conversion := config.conversion(num_classes):
+        model = copies.unconverted(config.base_model(num_classes), conversion)
+        for path, reason in copies.survey(walk_classifier(model, shape), conversion).items():
+            if isinstance(reason, str):
+                log.info("Not converted: %s, because %s.", name_in_model(path), reason)
 
 
 # Finish

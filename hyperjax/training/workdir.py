@@ -35,7 +35,7 @@ from hyperjax.training.migration import migrate, migrate_tuned
 from hyperjax.weights import tensor_files
 
 log = logging.getLogger("hyperjax")
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST, LINEAGE = "examples.npz", "seen.npz"
 Result = dict[str, Any]
 Tuned = dict[str, dict[str, str]]  # For each kind of device, each layer's method.
@@ -97,7 +97,10 @@ class Run:
     def config(self) -> Config:
         """What the run trains with, less any field that a custom model has lost since."""
         config = self.request.replace({f"model.{name}": None for name in self._lost_fields()})
-        return dataclasses.replace(config, data=dataclasses.replace(config.data, **self.inherited))
+        options = dict(self.inherited)
+        convert = options.pop("convert", config.convert)
+        data = dataclasses.replace(config.data, **options)
+        return dataclasses.replace(config, convert=convert, data=data)
 
     def build_model(self) -> nn.Module:
         return self.config.build_model(len(self.class_names))
@@ -131,9 +134,8 @@ class Run:
             now |= request.preprocessing_defaults() | {"default_preprocessing": ""}
         now = self._open_fields(request, keeps_defaults) | now
         changes = configs.differences(self.request.flat(), now)
-        return {
-            k: x for k, x in changes.items() if not k.startswith("data.") or x[1] != resolved[k]
-        }
+        inheritable = {key for key in resolved if key.startswith("data.") or key == "convert"}
+        return {k: x for k, x in changes.items() if k not in inheritable or x[1] != resolved[k]}
 
     def _open_fields(self, request: Config, keeps_defaults: bool) -> configs.Flat:
         """What a custom model's fields count as, where ``request`` does not set them.

@@ -11,7 +11,8 @@ from flax import nnx
 import hyperjax as hj
 from hyperjax.layers.spec import LayerSpec
 from hyperjax.models import classifier, custom
-from hyperjax.models.phm_copy import phm_copy
+from hyperjax.models.copies import linen_copy
+from hyperjax.models.replacements import Conversion
 from hyperjax.native import library
 from hyperjax.results import summary
 from hyperjax.testing import assert_close, random_like
@@ -73,7 +74,7 @@ def test_a_phm_copy_has_fewer_parameters_and_as_many_multiply_adds(kind):
         ("hidden", "dense", (12,), 96 + 12, hidden),
         head,
     ]
-    assert summary.layers(phm_copy(model, 4, 3), SHAPE) == [
+    assert summary.layers(linen_copy(model, Conversion(4, num_classes=3)), SHAPE) == [
         ("conv", "PHM(4) conv 3×3", (4, 4, 8), 288 // 4 + 64 + 8, conv),
         up,
         gain,
@@ -90,7 +91,8 @@ def test_layers_under_jit_are_found_in_every_walk_and_copied():
         def __call__(self, x):
             return jitted(name="net")(x)
 
-    for model, kind in [(Outer(), "dense")] * 2 + [(phm_copy(Outer(), 4, 3), "PHM(4) dense")] * 2:
+    copy = linen_copy(Outer(), Conversion(4))
+    for model, kind in [(Outer(), "dense")] * 2 + [(copy, "PHM(4) dense")] * 2:
         row = summary.layers(model, SHAPE)[3]
         assert (row.name, row.kind, row.multiply_adds) == ("net/hidden", kind, 96)
 

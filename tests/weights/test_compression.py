@@ -1,5 +1,6 @@
 """Teachers, PHM copies, and the command that joins them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,19 +11,23 @@ import optax
 import pytest
 from flax import nnx
 from flax.traverse_util import flatten_dict
+from safetensors.numpy import load_file
 from scipy.special import log_softmax, softmax
 
 import hyperjax as hj
 from hyperjax import data
 from hyperjax.models.classifier import initial_variables
-from hyperjax.models.phm_copy import phm_copy
 from hyperjax.tasks import Classification
 from hyperjax.testing import assert_close, random_like
 from hyperjax.training import steps, transfer
 from hyperjax.training.config import resolve
+from hyperjax.training.validate import variable_shapes
 from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.results.commands import assert_refused, command
+from tests.training import runs
+from tests.training.test_trained import dark_and_light
+from tests.weights.attentive import Attentive, NNXAttentive
 
 STORED = Path(__file__).parents[1] / "training" / "stored" / "version1"
 
@@ -83,7 +88,8 @@ def test_scores_of_zero_give_a_finite_gradient():
 
 
 def test_a_phm_copy_is_its_model_with_kronecker_sums():
-    copy, x = phm_copy(Net(2), 2, 2), random_like(np.zeros((2, 3, 2, 3), "f"))
+    copy = resolve({"phm": 2}, model=Net).build_model(2)
+    x = random_like(np.zeros((2, 3, 2, 3), "f"))
     shapes = jax.eval_shape(lambda key: initial_variables(copy, key, (3, 2, 3)), jax.random.key(0))
     has_rule = {name: "rule" in layer for name, layer in shapes["params"].items()}
     assert has_rule == {"Conv_0": False, "Conv_1": True, "Dense_0": True, "Dense_1": False}
@@ -135,6 +141,77 @@ def test_one_command_compresses_a_users_network(tmp_path):
         hj.train({"teacher": real})
     shutil.rmtree(real)  # A finished copy needs its teacher no more.
     assert hj.train(copy.config, workdir=copy.workdir).result == copy.result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Attentive, NNXAttentive])
+def test_the_command_fits_attention_to_an_algebra_as_convert_does(kind, tmp_path):
+    np.savez(tmp_path / "data.npz", **dark_and_light())
+    name = f"{kind.__module__}:{kind.__name__}"
+    real = hj.train({"epochs": 1}, tmp_path / "data.npz", workdir=tmp_path / "real", model=name)
+    flags = "compress", f"--workdir={real.workdir}", f"--model={name}"
+    outcome = command(*flags, "--algebra=quaternion", "--config.optimiser.learning_rate=1e-12")
+    assert "Not converted: head, because it has an output for each class." in outcome.err
+    copy, x = hj.load(tmp_path / "real_quaternion", model=name), np.ones((1, 12, 12, 1), "f")
+    assert copy.variables["params"]["attention"]["query"]["kernel"].shape == (4, 2, 2)
+    small = hj.convert(real.model, real.variables, x, algebra="quaternion")
+    for found, expected in zip(
+        *map(jax.tree.leaves, (copy.variables, small.variables)), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    copy.export(tmp_path / "real.safetensors", real=True)
+    assert load_file(tmp_path / "real.safetensors")["attention.query.kernel"].shape == (8, 2, 4)
+    assert_refused(command(*flags, "--algebra=real"), "2 or more")
+    assert_refused(command(*flags, "--algebra=quarternion"), "--algebra", "octonion")
+
+
+@pytest.mark.slow
+def test_the_command_gives_a_resnet_an_algebra(tmp_path):
+    np.savez(tmp_path / "data.npz", **dark_and_light())
+    hj.train(runs.SMALLEST, tmp_path / "data.npz", workdir=tmp_path / "real")
+    outcome = command("compress", f"--workdir={tmp_path / 'real'}", "--algebra=complex")
+    assert "Fitted 3 layers" in outcome.err
+    stem = hj.load(tmp_path / "real_complex").variables["params"]["stem"]["conv"]
+    assert {name: array.shape[0] for name, array in stem.items()} == {"kernel": 2}
+
+
+def test_a_config_names_one_rule():
+    with refused("--config.phm", "not both"):
+        resolve({"phm": 4, "algebra": "quaternion"})
+    with refused("--config.algebra", "'quarternion'"):
+        resolve({"algebra": "quarternion"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Attentive, NNXAttentive])
+def test_a_run_of_format_2_keeps_its_attention_real_and_resumes(kind, tmp_path):
+    """These folders are as the release wrote them, with ``phm=4``. Never change one."""
+    stored = Path(__file__).with_name("stored") / kind.__name__
+    config, old = (
+        json.loads((stored / "run.json").read_text())["config"],
+        hj.load(stored, model=kind),
+    )
+    params = old.variables["params"]
+    assert "rule" in params["hidden"] and "rule" not in params["attention"]["query"]
+    assert old.config["convert"] == "plain"
+
+    workdir = shutil.copytree(stored, tmp_path / "run")
+    shutil.rmtree(workdir / "checkpoints" / str(runs.saved_steps(stored)[-1]))
+    (workdir / "result.json").unlink()
+    hj.train(config, dark_and_light(), workdir=workdir, model=kind)
+    resumed, expected = (runs.last_state(x)["variables"] for x in (workdir, stored))
+    for found, wanted in zip(*map(jax.tree.leaves, (resumed, expected)), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert hj.train(old.config, dark_and_light(), workdir=workdir, model=kind).result
+
+    old.export(tmp_path / "old.safetensors")
+    assert hj.load(tmp_path / "old.safetensors", model=kind).model == old.model
+    # A new run converts more, and takes the old weights whole only if it is told not to.
+    settings = resolve(config, {"init_from": stored, "convert": "plain"}, model=kind)
+    start = transfer.starting_weights(settings, (12, 12, 1), old.class_names)
+    jax.tree.map(np.testing.assert_array_equal, start, old.variables)
+    shapes = variable_shapes(resolve(config, model=kind).build_model(2), (12, 12, 1))
+    assert "rule" in shapes["params"]["attention"]["query"]
 
 
 @pytest.mark.parametrize(
