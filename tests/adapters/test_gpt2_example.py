@@ -1,4 +1,4 @@
-"""The GPT-2 example, on a tiny checkpoint in Hugging Face's layout."""
+"""The GPT-2 examples, on a tiny checkpoint in Hugging Face's layout."""
 
 import json
 import re
@@ -95,6 +95,17 @@ def test_tuning_lowers_the_held_out_loss_and_merging_keeps_it(tune, capsys):
     assert float(losses["kronecker"]) < 0.9 * float(losses["pretrained"])
     assert float(losses["merged"]) == pytest.approx(float(losses["kronecker"]), abs=2e-4)
     assert sizes["merged"] == sizes["pretrained"]
+
+
+def test_the_converted_model_is_counted_timed_and_tuned(weights, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", f"--model={tmp_path}", "--copies", "real", "quaternion"])
+    runpy.run_path(str(EXAMPLES / "convert_gpt2.py"), run_name="__main__")
+    out, total = capsys.readouterr().out, sum(array.size for array in weights.values())
+    assert f"real: {total:,} parameters" in out and "skipped wpe, wte" in out
+    assert f"quaternion: {total - 9 * WIDTH**2:,} parameters" in out  # Of 12 squares, 3 are left.
+    assert len(re.findall(r"tokens in \d+ ms", out)) == 2
+    losses = re.findall(r"loss ([\d.]+), fine-tuned ([\d.]+)", out)
+    assert [float(after) < float(before) for before, after in losses] == [True, True]
 
 
 def test_a_text_that_cannot_serve_is_named(tune, capsys):
