@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from hyperjax.algebra import REAL, Algebra
 from hyperjax.backends.base import Backend, Problem, Weights
@@ -14,7 +13,6 @@ from hyperjax.backends.tiled import Patches
 from hyperjax.backends.xla import Block
 from hyperjax.native import convolution, groups, library
 from hyperjax.native.folding import Folding
-from hyperjax.native.layout import three_axes
 from hyperjax.ops import factors
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
@@ -24,19 +22,15 @@ _LANES = 16
 # For a vector: to make a product's operand, to go between pixels and a point, and to copy it.
 _SPREAD_COST, _TRANSFORM_COST, _COPY_COST = 4, 12, 40
 # To factorise a rule of n components is about this many times n⁶.
-_SOLVING_COST = 500
+_SOLVING_COST = 150
 # XLA is faster for a rule of more components, and for a large matrix that meets fewer rows.
 _MOST_COMPONENTS, _LEAST_ROWS = 8, 256
 # Beyond these, the matrices and the copies take long to trace, and XLA is about as fast.
-_MOST_TAPS, _MOST_FOLDED_RUNS = 1024, 32
+_MOST_TAPS, _MOST_SLICES = 1024, 32
 
 
 def _vectors(channels: int) -> int:
     return math.ceil(channels / _LANES)
-
-
-def _folding(problem: Problem) -> Folding:
-    return Folding(three_axes(problem.geometry), problem.inputs // problem.n)
 
 
 def _has_kernels(problem: Problem) -> bool:
@@ -61,24 +55,30 @@ class Native(Backend):
 
     @classmethod
     def variants(cls, problem: Problem, algebra: Algebra | None) -> Sequence[Backend]:
-        axes, folding = problem.geometry.axes, _folding(problem)
-        if not _has_kernels(problem) or any(min(a.stride, a.input_dilation) > 1 for a in axes):
+        is_both = any(min(a.stride, a.input_dilation) > 1 for a in problem.geometry.axes)
+        if is_both or not _has_kernels(problem):
             return []
-        taps = Geometry(folding.folded_axes).taps
-        if taps > _MOST_TAPS or max(map(len, folding.runs)) > _MOST_FOLDED_RUNS:
-            return [Block()] if problem.geometry.groups == 1 else []
-        kind = Native if problem.geometry.groups == 1 else GroupByGroup
-        found = [kind(REAL if problem.algebra == REAL else algebra, problem.largest_tile)]
+        found = [cls(REAL if problem.algebra == REAL else algebra, problem.largest_tile)]
         if problem.has_factorable_rule:
-            found.append(kind(None, problem.largest_tile, factors.PRODUCTS[problem.n]))
-        return found
+            found.append(cls(None, problem.largest_tile, factors.PRODUCTS[problem.n]))
+        return [each for each in found if each._has_small_window(problem)]
+
+    def _folding(self, problem: Problem) -> Folding:
+        is_factorised = bool(self.algebra or self.products)
+        return Folding.of(problem.geometry, problem.n, problem.inputs // problem.n, is_factorised)
+
+    def _has_small_window(self, problem: Problem) -> bool:
+        folding = self._folding(problem)
+        return Geometry(folding.folded_axes).taps <= _MOST_TAPS and folding.slices <= _MOST_SLICES
 
     def cost(self, problem: Problem) -> float:
         """For one output pixel. A thin layer is cheaper unfactorised."""
-        folding = _folding(problem)
+        folding = self._folding(problem)
         n, products = self.factorisation.outputs.shape if self.factorisation else (1, 1)
         if self.products:
             n, products = problem.n, self.products
+        elif problem.geometry.groups > 1 and not self.algebra:  # Each block is then a product.
+            n, products = problem.n, problem.n**2
         inputs, outputs = problem.inputs * folding.copies, problem.outputs
         each = products * inputs // n * _vectors(outputs // n)
         if products > 1:
@@ -106,30 +106,6 @@ class Native(Backend):
         options = self.precision, self.largest_tile, self.products
         layer = convolution.Convolution(geometry, self.algebra, weights.arrays[0].shape, *options)
         return layer(x, weights.arrays, epilogue)
-
-
-class GroupByGroup(Native):
-    """Wide groups, each as a layer of its own."""
-
-    suits_any_platform = False
-
-    def cost(self, problem: Problem) -> float:
-        copied = _vectors(problem.inputs) + _vectors(problem.outputs)
-        return super().cost(problem) + _COPY_COST * problem.geometry.groups * copied
-
-    def apply(
-        self, x: jax.Array, weights: Weights, epilogue: Epilogue, geometry: Geometry
-    ) -> jax.Array:
-        (kernel, *rule), n, count = weights.arrays, weights.n, geometry.groups
-
-        def of_group(x: jax.Array, kernel: jax.Array) -> jax.Array:
-            own = Weights([kernel, *rule], n, self)
-            y = Native.apply(self, lax.collapse(x, -2), own, Epilogue(), Geometry(geometry.axes))
-            return y.reshape(*y.shape[:-1], n, y.shape[-1] // n)
-
-        x = x.reshape(*x.shape[:-1], n, count, kernel.shape[-2])
-        kernel = kernel.reshape(*kernel.shape[:-1], count, -1)
-        return epilogue(lax.collapse(jax.vmap(of_group, -2, -2)(x, kernel), -3))
 
 
 class Depthwise(Block):

@@ -16,6 +16,8 @@ from hyperjax.ops.geometry import Geometry
 # How many times smaller than the block kernel the expanded input must be, to take its place.
 _UNEXPANDED_MARGIN = 4
 _MOST_UNEXPANDED_COMPONENTS = 8
+# So few rows do not repay making a factorisation's matrices.
+_MOST_UNFACTORISED_ROWS = 8
 
 
 class Block(Backend):
@@ -108,7 +110,8 @@ class Unexpanded(Backend):
 
     def wins(self, problem: Problem) -> bool:
         """For a large matrix and a few rows, it is cheaper to expand the rows ``n`` times."""
-        if problem.factorable() or not 1 < problem.n <= _MOST_UNEXPANDED_COMPONENTS:
+        gains_by_factors = problem.is_prepared or problem.batch > _MOST_UNFACTORISED_ROWS
+        if (problem.factorable() and gains_by_factors) or not 1 < problem.n <= _MOST_UNEXPANDED_COMPONENTS:
             return False
         has_few_rows = _UNEXPANDED_MARGIN * problem.n * problem.batch <= problem.outputs
         return has_few_rows and problem.has_large_kernel

@@ -78,9 +78,9 @@ class Convolution:
 
     def shape(self, array: str, batch: int) -> Shape:
         """That of the "input", the "output" or the "kernel"."""
-        n, *_, inputs, outputs = self.kernel_shape
+        (n, *_, inputs, outputs), groups = self.kernel_shape, self.geometry.groups
         if array == "input":
-            return (batch, *(axis.size for axis in self.geometry.axes), n * inputs)
+            return (batch, *(axis.size for axis in self.geometry.axes), n * groups * inputs)
         if array == "output":
             return (batch, *self.geometry.outputs, n * outputs)
         return self.kernel_shape
@@ -89,10 +89,11 @@ class Convolution:
         self, x: jax.Array, weights: Arrays, scale: jax.Array | None = None
     ) -> jax.Array:
         kernel, rule = weights[0], self.algebra.rule if self.algebra else weights[1]
-        real = kernel[0] if self.algebra == REAL else block.block_kernel(rule, kernel)
+        groups = self.geometry.groups
+        real = kernel[0] if self.algebra == REAL else block.block_kernel(rule, kernel, groups)
         if scale is not None:
-            real = (real * scale).astype(real.dtype)
-        return block.real_convolution(x, real, self.geometry, self.precision)
+            real = (real * block.swap_channel_blocks(scale, len(kernel), groups)).astype(real.dtype)
+        return block.block_convolution(x, real, len(kernel), self.geometry, self.precision)
 
     def convolve(
         self,
@@ -121,14 +122,21 @@ class Convolution:
 
     @property
     def _folding(self) -> Folding:
-        return Folding(three_axes(self.geometry), self.kernel_shape[-2])
+        n, *_, inputs, _ = self.kernel_shape
+        return Folding.of(self.geometry, n, inputs, bool(self.algebra or self.products))
 
     def _fold(self, name: str, array: jax.Array) -> jax.Array:
-        """An array as the kernels take it: with three spatial axes, and a long window folded."""
-        array = with_three_axes(array, self.geometry)
+        """An array as the kernels take it: with three spatial axes, and a long window folded.
+
+        Each group of a component is a component of its own.
+        """
+        array, groups = with_three_axes(array, self.geometry), self.geometry.groups
         if name == "input":
-            return self._folding.input(array, self.kernel_shape[0])
-        return self._folding.kernel(array) if name == "kernel" else array
+            return self._folding.input(array, self.kernel_shape[0] * groups)
+        if name == "output":
+            return array
+        by_group = array.reshape(*array.shape[:-1], groups, -1)
+        return self._folding.kernel(lax.collapse(jnp.moveaxis(by_group, -2, 1), 0, 2))
 
     def _kernel_and_rule(self, weights: Arrays) -> list[ArrayLike]:
         kernel = self._fold("kernel", weights[0]) if weights else library.absent(5)
@@ -154,7 +162,8 @@ class Convolution:
             axes = tuple(axis.transposed() for axis in axes)
         matrices, grids = as_arguments(self._layouts(len(images), wanted == "input"), axes)
         name = "kernel_gradient" if wanted == "kernel" else "convolve"
-        found, *rule_gradient = library.call(name, shapes, operands + matrices, **grids, **options)
+        options |= grids | {"groups": self.geometry.groups}
+        found, *rule_gradient = library.call(name, shapes, operands + matrices, **options)
         return [*jax.linear_transpose(fold, result)(found), *rule_gradient]
 
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hyperjax.native.layout import SHORT_RUN, Axes, run_length
-from hyperjax.ops.geometry import Axis
+from hyperjax.native.layout import SHORT_RUN, Axes, run_length, three_axes
+from hyperjax.ops.geometry import Axis, Geometry
 
 _THIN = 8
 # The most copies of each pixel along an axis: of a series, and of an image.
@@ -24,7 +24,13 @@ class Folding(NamedTuple):
     """For images ``(batch, *size, channels)`` and kernels, both with three spatial axes."""
 
     axes: Axes
-    channels: int  # The input's, in one component.
+    channels: int  # The inputs of one product.
+
+    @classmethod
+    def of(cls, geometry: Geometry, n: int, inputs: int, is_factorised: bool) -> "Folding":
+        """For ``inputs`` in each of ``n`` components, which only a block kernel takes together."""
+        is_block = not is_factorised and geometry.groups == 1
+        return cls(three_axes(geometry), n * inputs if is_block else inputs)
 
     @property
     def runs(self) -> list[list[range]]:
@@ -36,6 +42,11 @@ class Folding(NamedTuple):
     @property
     def copies(self) -> int:
         return math.prod(len(runs) or 1 for runs in self.runs)
+
+    @property
+    def slices(self) -> int:
+        """The most that an axis is copied by."""
+        return max(map(len, map(_bands, self.axes, self.runs)))
 
     @property
     def folded_axes(self) -> Axes:
@@ -74,19 +85,35 @@ def _runs(axis: Axis, most: int) -> list[range]:
         return []
     length = min(length, max(1, window // stride))
     phases = [range(first, window, stride) for first in range(stride)]
-    return [
+    found = [
         taps[: start + length][-length:] for taps in phases for start in range(0, len(taps), length)
     ]
+    return sorted(found, key=lambda run: run.start)
+
+
+def _bands(axis: Axis, runs: list[range]) -> list[range]:
+    """The pixels at which the runs start. Neighbours within a stride are copied together."""
+    bands: list[range] = []
+    for start in (run.start * axis.dilation for run in runs):
+        joins = bands and bands[-1].stop == start and len(bands[-1]) < axis.stride
+        bands.append(range(bands.pop().start if joins else start, start + 1))
+    return bands
 
 
 def _copies(x: jax.Array, index: int, axis: Axis, runs: list[range], size: int) -> jax.Array:
     """``size`` pixels from the start of each run, side by side in the channels."""
-    starts, length = [run.start * axis.dilation for run in runs], size * axis.stride
+    bands, length = _bands(axis, runs), size * axis.stride
     edges = [(0, 0, 0)] * x.ndim
-    edges[index] = (axis.padding[0], max(starts) + length - axis.padding[0] - axis.size, 0)
+    edges[index] = (axis.padding[0], bands[-1].start + length - axis.padding[0] - axis.size, 0)
     padded = lax.pad(x, x.dtype.type(0), edges)
-    parts = [lax.slice_in_dim(padded, at, at + length, axis.stride, index) for at in starts]
-    return jnp.concatenate(parts, -1)
+
+    def copied(band: range) -> jax.Array:
+        pixels = lax.slice_in_dim(padded, band.start, band.start + length, axis=index)
+        pixels = pixels.reshape(*x.shape[:index], size, axis.stride, *x.shape[index + 1 :])
+        pixels = lax.slice_in_dim(pixels, 0, len(band), axis=index + 1)
+        return lax.collapse(jnp.moveaxis(pixels, index + 1, -2), -2)
+
+    return jnp.concatenate(list(map(copied, bands)), -1)
 
 
 def _taps_to_channels(kernel: jax.Array, axis: int, runs: list[range]) -> jax.Array:

@@ -58,7 +58,7 @@ struct Matrix {
     return matrix;
   }
   float at(Index row, Index column) const { return values[row * columns + column]; }
-  Transform transform() const { return {values.data(), rows, columns}; }
+  Transform transform(Index groups = 1) const { return {values.data(), rows, columns, groups}; }
 };
 
 // One term of an operand: `coefficient` times the channels from `offset` on.
@@ -71,10 +71,10 @@ struct Term {
 struct Side {
   Matrix down, across, algebra;
   std::array<Grid, 3> grids;
-  Index channels;
+  Index channels, groups;
 
   Index pixels() const { return grids[0].size * grids[1].size * grids[2].size; }
-  Index image_size() const { return pixels() * algebra.columns * channels; }
+  Index image_size() const { return pixels() * algebra.columns * groups * channels; }
   Index in_image() const { return grids[0].tiles * grids[1].tiles * grids[2].tiles; }
 
   // The pixel of an image that is in a tile's slot, or -1.
@@ -99,10 +99,13 @@ struct Side {
       for (Index j = 0; j < across.columns; ++j) {
         const Index at = pixel(tile, i * across.columns + j);
         for (Index c = 0; at >= 0 && c < algebra.columns; ++c) {
-          const Index place = is_kernel ? c * pixels() + at : at * algebra.columns + c;
-          found.push_back({tile / in_image() * image_size() + place * channels,
-                           1. * down.at(point / across.rows, i) *
-                               across.at(point % across.rows, j) * algebra.at(product, c)});
+          const Index part = c * groups + product % groups;
+          const Index place =
+              is_kernel ? part * pixels() + at : at * algebra.columns * groups + part;
+          found.push_back(
+              {tile / in_image() * image_size() + place * channels,
+               1. * down.at(point / across.rows, i) * across.at(point % across.rows, j) *
+                   algebra.at(product / groups, c)});
         }
       }
     }
@@ -138,6 +141,7 @@ struct Case {
     const Index depth = is_primary || between(0, 2) ? 1 : 2;
     const Index n = is_real || between(0, 2) == 0 ? 1 : between(1, 4);
     const Index products = n == 1 ? 1 : between(1, 5);
+    const Index groups = is_real || between(0, 3) ? 1 : between(2, 3);
     const auto up_to = [is_plain](Index most) { return is_plain ? 1 : between(1, most); };
     const Index points[] = {up_to(3), up_to(3)}, phases[] = {1, between(1, 2), between(1, 2)};
     const Index tiles[] = {between(1, depth), phases[1] * between(1, 3 / phases[1]),
@@ -148,7 +152,8 @@ struct Case {
       side->down = Matrix::random(points[0], span[0] * span[1]);
       side->across = Matrix::random(points[1], span[2]);
       side->algebra = is_real ? Matrix{1, 1, {1}} : Matrix::random(products, n);
-      side->channels = is_small ? between(1, 5) : channels();
+      side->channels = is_small ? between(1, 5) : divide_up(channels(), groups * groups);
+      side->groups = groups;
       for (int axis : {0, 1, 2}) {
         Grid& grid = side->grids[axis];
         if (side == &made.kernel) {
@@ -172,13 +177,14 @@ struct Case {
                    side.down.transform(),
                    side.across.transform(),
                    side.algebra.transform(),
-                   side.channels};
+                   side.channels,
+                   side.groups};
     };
     const Side &from = transposed ? output : input, &to = transposed ? input : output;
     return {tiled(from),
             tiled(to),
-            {kernel.down.transform(), kernel.across.transform(), kernel.algebra.transform(),
-             from.channels, to.channels, transposed}};
+            {kernel.down.transform(), kernel.across.transform(),
+             kernel.algebra.transform(kernel.groups), from.channels, to.channels, transposed}};
   }
 };
 
@@ -210,7 +216,7 @@ Derivatives by_definition(const Case& c, const Floats& x, const Floats& w, const
   };
   const Index inputs = c.input.channels, outputs = c.output.channels;
   for (Index point = 0; point < c.input.down.rows * c.input.across.rows; ++point) {
-    for (Index product = 0; product < c.input.algebra.rows; ++product) {
+    for (Index product = 0; product < c.input.algebra.rows * c.input.groups; ++product) {
       const auto taps = c.kernel.terms(0, point, product, true);
       const Doubles u = read(taps, w, inputs * outputs);
       Doubles du(u.size());
@@ -338,7 +344,7 @@ void check_convolution() {
   });
 
   for (const bool shares_tiles : {false, true}) {
-    const Schedule schedule{shares_tiles, between(1, 20)};
+    const Schedule schedule{shares_tiles && c.input.groups == 1, between(1, 20)};
     const auto convolving = [&](const Convolution& conv, const Floats& source, Epilogue epilogue) {
       return [&, epilogue](const Threads& threads) {
         Floats target = unwritten(&source == &x ? y.size() : x.size());
@@ -353,6 +359,21 @@ void check_convolution() {
       Floats found = unwritten(w.size());
       kernel_gradient(threads, {{forward, schedule}}, x.data(), y.data(), {found.data()});
       return found;
+    });
+    // The sum is linear in the kernel and in its algebra, so each times its gradient is the sum.
+    const Matrix& algebra = c.kernel.algebra;
+    const double norm =
+        std::sqrt(std::inner_product(expected.w.begin(), expected.w.end(), expected.w.begin(), 1.));
+    const double sum = std::inner_product(w.begin(), w.end(), expected.w.begin(), 0.);
+    check("the gradient of the groups' rule", {sum / norm}, [&](const Threads& threads) {
+      Floats found = unwritten(w.size()), of_rule = unwritten(algebra.values.size());
+      kernel_gradient(threads, {{forward, schedule}}, x.data(), y.data(),
+                      {found.data(), of_rule.data(), w.data(), c.input.groups});
+      double total = 0;
+      for (std::size_t i = 0; i < of_rule.size(); ++i) {
+        total += of_rule[i] * algebra.at(i % algebra.rows, i / algebra.rows);
+      }
+      return Floats(1, total / norm);
     });
   }
 }

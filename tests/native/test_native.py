@@ -315,7 +315,7 @@ def one_pixel(step=1):
 
 
 WINDOWS = {"windows": np.array([1, 1, 0, 1, 1] * 3)}
-OPTIONS = {"transposed": False, "relu": False, "products": 0}
+OPTIONS = {"transposed": False, "relu": False, "products": 0, "groups": 1}
 
 
 def convolve_directly(x, kernel, result, step=1):
@@ -354,7 +354,7 @@ HANDLERS = {
         [IMAGE],
         GRIDS | OPTIONS,
     ),
-    "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS),
+    "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS | {"groups": 1}),
     "convolve_groups": ([IMAGE, (1, 1, 1, 3)], [IMAGE], WINDOWS),
     "groups_kernel_gradient": ([IMAGE, IMAGE], [(1, 1, 1, 3)], WINDOWS),
     "epilogue": ([IMAGE, (3,), (3,), (6,)], [IMAGE], {"relu": False}),

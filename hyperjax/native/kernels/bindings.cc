@@ -69,8 +69,8 @@ float* alike(const char* name, const Buffer& array, const Array<5>& like) {
   return checked(name, array, {s[0], s[1], s[2], s[3], s[4]});
 }
 
-Transform read_transform(const Array<2>& matrix) {
-  return {checked("a transform", matrix), size(matrix, 0), size(matrix, 1)};
+Transform read_transform(const Array<2>& matrix, Index groups = 1) {
+  return {checked("a transform", matrix), size(matrix, 0), size(matrix, 1), groups};
 }
 
 // (scale, shift, residual), for the last axis of `target`.
@@ -100,13 +100,22 @@ Axes read_axes(Integers windows, Integers source, Integers target) {
 class Layouts {
  public:
   // `source` and `target` are the shapes of the images. With a `rule`, the kernel holds the
-  // components that it expands, unless the rule's `factors` take its place.
+  // components that it expands, unless the rule's `factors` take its place. With groups, it has
+  // one for each group of each component.
   struct Problem {
     Integers source, target;
     Array<5> kernel;
     const float* rule = nullptr;
+    Index groups = 1;
     bool transposed = false;
     std::optional<Factors> factors = {};
+
+    // Tries that many `products`, or none for 0.
+    void factorise_rule(Index products) {
+      const Index n = size(kernel, 0) / groups;
+      if (rule && products > 0) factors = factorise(rule, n, products);
+      if (rule && !factors && groups > 1) factors = by_blocks(rule, n);
+    }
   };
 
   Layouts(ffi::RemainingArgs matrices, Integers grids, Integers windows)
@@ -145,18 +154,20 @@ class Layouts {
     return grids_.begin() + (6 * layout + index) * kGrid;
   }
 
-  Transform transform(std::size_t layout, std::size_t side, std::size_t which) const {
+  Transform transform(std::size_t layout, std::size_t side, std::size_t which,
+                      Index groups = 1) const {
     const auto matrix = matrices_.get<Array<2>>(layout * kMatrices + 3 * side + which);
     require(matrix.has_value(), "a transform must be a matrix of float32");
-    return read_transform(*matrix);
+    return read_transform(*matrix, groups);
   }
 
   Transform algebra(std::size_t layout, std::size_t side, const Problem& problem) const {
-    if (!problem.factors) return transform(layout, side, 2);
+    const Index groups = side == kFilters ? problem.groups : 1;
+    if (!problem.factors) return transform(layout, side, 2, groups);
     const auto& [products, weights, outputs, inputs] = *problem.factors;
     const bool is_output = (side == kTarget) != problem.transposed;
     const auto& matrix = side == kFilters ? weights : is_output ? outputs : inputs;
-    return {matrix.data(), products, size(problem.kernel, 0)};
+    return {matrix.data(), products, size(problem.kernel, 0) / problem.groups, groups};
   }
 
   Tiles tiles(std::size_t layout, std::size_t side, const Problem& problem) const {
@@ -166,10 +177,11 @@ class Layouts {
                transform(layout, side, 0),
                transform(layout, side, 1),
                algebra(layout, side, problem),
-               shape[4]};
-    require(made.channels % made.algebra.inputs() == 0,
+               shape[4],
+               problem.groups};
+    require(made.channels % (made.algebra.inputs() * made.groups) == 0,
             "the channels do not divide into components");
-    made.channels /= made.algebra.inputs();
+    made.channels /= made.algebra.inputs() * made.groups;
     for (std::size_t axis = 0; axis < 3; ++axis) {
       const std::int64_t* g = grid(layout, 3 * side + axis);
       made.grids[axis] = {shape[axis + 1], {g[0], g[1]}, g[2], g[3], g[4], g[5], g[6], g[7], g[8]};
@@ -200,8 +212,9 @@ class Layouts {
   Integers grids_, windows_;
 };
 
-const float* read_rule(const Array<3>& rule, const Array<5>& kernel) {
-  const Index n = size(kernel, 0);
+const float* read_rule(const Array<3>& rule, const Array<5>& kernel, Index groups) {
+  require(groups > 0 && size(kernel, 0) % groups == 0, "the kernel does not divide into groups");
+  const Index n = size(kernel, 0) / groups;
   return rule.element_count() ? checked("the rule", rule, {n, n, n}) : nullptr;
 }
 
@@ -209,15 +222,16 @@ const float* read_rule(const Array<3>& rule, const Array<5>& kernel) {
 void run_convolve(const Threads& threads, Array<5> source, Array<0> is_masked, Array<5> kernel,
                   Array<3> rule, Array<1> scale, Array<1> shift, Array<1> residual,
                   Result<5> target, bool transposed, bool relu, std::int64_t products,
-                  ffi::RemainingArgs matrices, Integers grids, Integers windows) {
+                  std::int64_t groups, ffi::RemainingArgs matrices, Integers grids,
+                  Integers windows) {
   const float *from = checked("the source", source), *weights = checked("the kernel", kernel);
   float* to = checked("the target", target);
   const Epilogue epilogue =
       scale.element_count() ? read_epilogue(scale, shift, residual, relu, *target) : Epilogue();
-  Layouts::Problem problem{source.dimensions(), target->dimensions(), kernel,
-                           read_rule(rule, kernel), transposed};
-  if (problem.rule && products > 0)
-    problem.factors = factorise(problem.rule, size(rule, 0), products);
+  Layouts::Problem problem{
+      source.dimensions(), target->dimensions(), kernel, read_rule(rule, kernel, groups), groups,
+      transposed};
+  problem.factorise_rule(products);
   const Layouts layouts(matrices, grids, windows);
   for (const Pass& pass : layouts.passes(threads, problem, from, *is_masked.typed_data(), false)) {
     convolve(threads, pass.convolution, pass.schedule, from, weights, epilogue, to);
@@ -227,15 +241,17 @@ void run_convolve(const Threads& threads, Array<5> source, Array<0> is_masked, A
 // Only a rule's gradient needs the `kernel`.
 void run_kernel_gradient(const Threads& threads, Array<5> source, Array<5> of_target,
                          Array<5> kernel, Array<3> rule, Result<5> of_kernel,
-                         std::optional<Result<3>> of_rule, ffi::RemainingArgs matrices,
-                         Integers grids, Integers windows) {
+                         std::optional<Result<3>> of_rule, std::int64_t groups,
+                         ffi::RemainingArgs matrices, Integers grids, Integers windows) {
   const float *from = checked("the source", source), *to = checked("the gradient", of_target);
   KernelGradient gradient{checked("the kernel's gradient", of_kernel)};
-  const Layouts::Problem problem{source.dimensions(), of_target.dimensions(), *of_kernel,
-                                 read_rule(rule, *of_kernel)};
+  Layouts::Problem problem{source.dimensions(), of_target.dimensions(), *of_kernel,
+                           read_rule(rule, *of_kernel, groups), groups};
+  problem.factorise_rule(0);
   require(of_rule.has_value() == (problem.rule != nullptr), "a rule must have its gradient");
   if (problem.rule) {
-    const Index n = size(*of_kernel, 0);
+    const Index n = size(rule, 0);
+    gradient.groups = groups;
     gradient.rule = checked("the rule's gradient", *of_rule, {n, n, n});
     gradient.at_kernel = alike("the kernel", kernel, *of_kernel);
   }
@@ -419,9 +435,12 @@ HYPERJAX_HANDLER(convolve, with_layouts(arguments<5, 0, 5, 3, 1, 1, 1>()
                                             .Ret<Array<5>>()
                                             .Attr<bool>("transposed")
                                             .Attr<bool>("relu")
-                                            .Attr<std::int64_t>("products")));
-HYPERJAX_HANDLER(kernel_gradient,
-                 with_layouts(arguments<5, 5, 5, 3>().Ret<Array<5>>().OptionalRet<Array<3>>()));
+                                            .Attr<std::int64_t>("products")
+                                            .Attr<std::int64_t>("groups")));
+HYPERJAX_HANDLER(
+    kernel_gradient,
+    with_layouts(arguments<5, 5, 5, 3>().Ret<Array<5>>().OptionalRet<Array<3>>().Attr<std::int64_t>(
+        "groups")));
 HYPERJAX_HANDLER(convolve_groups, arguments<5, 4>().Ret<Array<5>>().Attr<Integers>("windows"));
 HYPERJAX_HANDLER(groups_kernel_gradient,
                  arguments<5, 5>().Ret<Array<4>>().Attr<Integers>("windows"));

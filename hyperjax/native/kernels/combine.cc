@@ -50,26 +50,27 @@ inline void combine_floats(const Sparse& matrix, const Rows<const float>& from,
 
 }  // namespace
 
-Sparse::Sparse(const float* dense, Index rows, Index columns, bool transposed)
-    : starts_{0}, columns_(columns), is_one_(rows == 1 && columns == 1 && dense[0] == 1) {
+Sparse::Sparse(const float* dense, Index rows, Index columns, bool transposed, Index groups)
+    : starts_{0},
+      columns_(columns * groups),
+      is_one_(rows * columns * groups == 1 && dense[0] == 1) {
   for (Index row = 0; row < rows; ++row) {
-    for (Index column = 0; column < columns; ++column) {
-      const float value = transposed ? dense[column * rows + row] : dense[row * columns + column];
-      if (value != 0) terms_.push_back({static_cast<int>(column), value});
+    for (Index group = 0; group < groups; ++group) {
+      for (Index column = 0; column < columns; ++column) {
+        const float value = transposed ? dense[column * rows + row] : dense[row * columns + column];
+        if (value != 0) terms_.push_back({static_cast<int>(column * groups + group), value});
+      }
+      starts_.push_back(static_cast<Index>(terms_.size()));
     }
-    starts_.push_back(static_cast<Index>(terms_.size()));
   }
   unrolled_ = find_unrolled();
 }
 
 Sparse Sparse::slice(Range rows) const {
-  std::vector<float> dense(rows.size() * columns_);
-  for (Index row = rows.begin; row < rows.end; ++row) {
-    for (const Term* term = begin(row); term != end(row); ++term) {
-      dense[(row - rows.begin) * columns_ + term->column] = term->coefficient;
-    }
-  }
-  return {dense.data(), rows.size(), columns_};
+  Sparse part = *this;
+  part.starts_.assign(&starts_[rows.begin], &starts_[rows.end] + 1);
+  part.unrolled_ = part.find_unrolled();
+  return part;
 }
 
 void combine(const Sparse& matrix, const Rows<const float>& from, const Rows<float>& to,
@@ -93,7 +94,7 @@ void combine(const Sparse& matrix, const Rows<const float>& from, const Rows<flo
 void combine_spaced(const Sparse& matrix, const Rows<const float>& from, Index from_step,
                     const Rows<float>& to, Index to_step, Index count) {
   assert(from.first && to.first && count > 0);
-  assert(from_step >= kLanes && to_step >= kLanes);
+  assert(from_step > 0 && to_step >= kLanes);
   assert(from.has_all(matrix.columns()) && to.has_all(matrix.rows()));
   if (matrix.unrolled()) return matrix.unrolled()(matrix, from, to, {count, from_step, to_step});
   for_each_part(count, kMostSums, [&](Index first, Index size) {
@@ -113,6 +114,16 @@ void sum_rows(Rows<const float> from, Index count, float* total, Index length) {
     const float* __restrict values = from[row];
     for (Index i = 0; i < length; ++i) total[i] += values[i];
   }
+}
+
+float dot(const float* left, const float* right, Index length) {
+  Wide::Vector sums = {};
+  Index i = 0;
+  for (; i + kLanes <= length; i += kLanes) sums += Wide::load(left + i) * Wide::load(right + i);
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  for (; i < length; ++i) sum += left[i] * right[i];
+  return sum;
 }
 
 }  // namespace hyperjax

@@ -44,7 +44,8 @@ class Sparse {
   // The most floats in an absent row, for a `Loop`.
   static constexpr Index kLongestAbsent = 2048;
 
-  Sparse(const float* dense, Index rows, Index columns, bool transposed = false);
+  // With groups, each entry becomes itself times an identity matrix of that size.
+  Sparse(const float* dense, Index rows, Index columns, bool transposed = false, Index groups = 1);
   Sparse slice(Range rows) const;
 
   Index rows() const { return static_cast<Index>(starts_.size()) - 1; }
@@ -71,8 +72,8 @@ class Sparse {
 
 // A matrix and its transpose: the way into a product, and the way back for a result.
 struct Transform {
-  Transform(const float* dense, Index rows, Index columns)
-      : forward(dense, rows, columns), back(dense, columns, rows, true) {}
+  Transform(const float* dense, Index rows, Index columns, Index groups = 1)
+      : forward(dense, rows, columns, false, groups), back(dense, columns, rows, true, groups) {}
 
   Index inputs() const { return forward.columns(); }
   Index outputs() const { return forward.rows(); }
@@ -94,5 +95,7 @@ void combine_spaced(const Sparse& matrix, const Rows<const float>& from, Index f
 
 // total = from[0] + … + from[count - 1], in that order.
 void sum_rows(Rows<const float> from, Index count, float* total, Index length);
+
+float dot(const float* left, const float* right, Index length);
 
 }  // namespace hyperjax

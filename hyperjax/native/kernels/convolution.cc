@@ -17,6 +17,8 @@ constexpr Index kBlock = 32;
 constexpr Index kMostSharedTiles = 128, kMostSharedFloats = 8 << 20;
 // Blocks are joined into runs only while that leaves this many tasks.
 constexpr Index kLeastTasks = 16, kLongestRun = 8;
+// Groups always share their filters, so few tiles make smaller blocks.
+constexpr Index kLeastGroupedBlocks = 4;
 constexpr Index kFloatsInTask = 1 << 17;
 
 void convolve_sharing_filters(const Threads& threads, const Convolution& conv, Index capacity,
@@ -42,9 +44,7 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
 
     for_each_part(tiles, capacity, [&](Index start, Index count) {
       const Index first = task * run + start;
-      for (Index i = 0; i < count; ++i) {
-        from.gather(source, first + i, {inputs.first + i * from.point_size(), size}, work);
-      }
+      from.gather(source, {first, first + count}, inputs, work);
       // After its last block, a thread is likely to take the task that the others leave it.
       const Index following = start + count < tiles ? first + count : (task + threads.count) * run;
       const Range now{first, first + count}, next{following, following + count};
@@ -66,9 +66,7 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
         }
         folder.fold(count, outputs[point]);
       }
-      for (Index i = 0; i < count; ++i) {
-        to.scatter({outputs.first + i * to.point_size(), size}, first + i, target, epilogue, work);
-      }
+      to.scatter({outputs.first, size}, now, target, epilogue, work);
     });
   });
 }
@@ -156,6 +154,7 @@ const char* Convolution::mismatch() const {
 
 Schedule choose_schedule(const Convolution& conv, bool for_kernel_gradient) {
   const Tiles &from = conv.source, &to = conv.target;
+  if (from.groups > 1) return {false, std::min(kBlock, divide_up(to.count(), kLeastGroupedBlocks))};
   const Index room = for_kernel_gradient ? kMostOwnFilters : kMostSharedFilters;
   // Large filters repay the way through memory only if several blocks use them.
   const Index least = conv.matrices_size() > kMostOwnFilters ? 4 * kBlock : kBlock;

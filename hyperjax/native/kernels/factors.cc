@@ -269,4 +269,14 @@ std::optional<Factors> factorise(const float* rule, Index n, Index products) {
   return known[key] = found;
 }
 
+Factors by_blocks(const float* rule, Index n) {
+  const std::vector<float> zeros(n * n * n);
+  Factors factors{n * n, zeros, zeros, zeros};
+  for (Index block = 0; block < n * n; ++block) {
+    factors.outputs[block * n + block / n] = factors.inputs[block * n + block % n] = 1;
+    for (Index c = 0; c < n; ++c) factors.weights[block * n + c] = rule[c * n * n + block];
+  }
+  return factors;
+}
+
 }  // namespace hyperjax

@@ -23,4 +23,7 @@ struct Factors {
 // remembered, so a rule is solved once for all its calls. Any thread may ask.
 std::optional<Factors> factorise(const float* rule, Index n, Index products);
 
+// The block kernel's own n² products. That of the block (o, i) is number o · n + i.
+Factors by_blocks(const float* rule, Index n);
+
 }  // namespace hyperjax

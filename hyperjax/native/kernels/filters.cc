@@ -106,8 +106,10 @@ void Filters::unpack(const Threads& threads, const float* packed, Index parts,
                      KernelGradient gradient) const {
   assert(packed && parts > 0 && !transposed);
   const Index n = rule ? rule->n() : 1, rows = inputs / n, bands = divide_up(rows, kHalf);
-  const Index tasks = taps() * bands, rule_size = n * n * n;
-  std::vector<float> rule_gradients(rule ? tasks * rule_size : 0);
+  const Index groups = gradient.groups, component_size = taps() * rows * outputs;
+  const Index rule_size = rule ? n * n * n : algebra.inputs() * algebra.outputs() / groups / groups;
+  const Index tasks = taps() * bands;
+  std::vector<float> rule_gradients(gradient.rule ? tasks * rule_size : 0);
   threads.for_each(tasks, [&](Index task) {
     const Index tap = task / bands, first = task % bands * kHalf;
     const Range band{first, std::min(first + kHalf, rows)};
@@ -117,9 +119,14 @@ void Filters::unpack(const Threads& threads, const float* packed, Index parts,
       for (Index product = 0; product < algebra.outputs(); ++product) {
         sum_parts(*this, packed, parts, product, tap, band, {products + product * size, outputs});
       }
-      combine(algebra.back, {products, size},
-              {gradient.kernel + (tap * rows + first) * outputs, taps() * rows * outputs},
-              band.size() * outputs);
+      const Index offset = (tap * rows + first) * outputs, length = band.size() * outputs;
+      combine(algebra.back, {products, size}, {gradient.kernel + offset, component_size}, length);
+      for (Index i = 0; gradient.rule && i < rule_size * groups; ++i) {
+        const Index product = i % algebra.outputs(),
+                    c = i / algebra.outputs() * groups + i % groups;
+        rule_gradients[task * rule_size + i / groups] += dot(
+            gradient.at_kernel + c * component_size + offset, products + product * size, length);
+      }
       return;
     }
     const Rows<float> real{Scratch::for_task().take(kHalf * n * outputs), n * outputs};
@@ -132,7 +139,7 @@ void Filters::unpack(const Threads& threads, const float* packed, Index parts,
                      &rule_gradients[task * rule_size]);
     }
   });
-  if (rule) sum_rows({rule_gradients.data(), rule_size}, tasks, gradient.rule, rule_size);
+  if (gradient.rule) sum_rows({rule_gradients.data(), rule_size}, tasks, gradient.rule, rule_size);
 }
 
 BlockTransform::BlockTransform(const Filters& filters, Scratch& scratch)

@@ -20,6 +20,7 @@ struct KernelGradient {
   float* kernel;
   float* rule = nullptr;
   const float* at_kernel = nullptr;
+  Index groups = 1;  // With several, the filters' algebra is the rule `by_blocks`.
 };
 
 // The layout of (components, height, width, inputs, outputs). When `transposed`, the last two axes

@@ -26,13 +26,10 @@ void sum_own_tiles(const Convolution& conv, Range range, Index capacity, const f
   float* matrices = conv.filters.is_plain() ? packed : scratch.take(conv.matrices_size());
 
   for_each_part(range.size(), capacity, [&](Index start, Index count) {
-    for (Index i = 0; i < count; ++i) {
-      const Index tile = range.begin + start + i;
-      from.gather(source, tile, {inputs.first + i * from.point_size(), inputs.stride}, work);
-      to.gather(target, tile, {outputs.first + i * to.point_size(), outputs.stride}, work);
-    }
-    const Index end = range.begin + start + count,
-                steps = to.points() * to.products() * to.panels();
+    const Index end = range.begin + start + count;
+    from.gather(source, {end - count, end}, inputs, work);
+    to.gather(target, {end - count, end}, outputs, work);
+    const Index steps = to.points() * to.products() * to.panels();
     const Range next{end, std::min(end + count, range.end)};
     PixelPrefetch prefetches[] = {{from, source, next, steps}, {to, target, next, steps}};
     for (Index point = 0; point < to.points(); ++point) {

@@ -9,7 +9,7 @@ namespace {
 
 // So many rows of the right operand stay in L1 while all the left one goes by.
 constexpr Index kKC = 128;
-constexpr int kVectors = kNR / kLanes;
+constexpr int kVectors = kNR / kLanes, kThin = 8;
 
 struct Strides {
   Index depth, left_row, left_column, right, result, ahead;
@@ -58,6 +58,23 @@ __attribute__((noinline)) void microkernel(const float* left, const float* right
   }
 }
 
+// For a right operand that fits in registers, as that of a thin group does. Blocks of sums would
+// take longer to clear and to store than to fill.
+template <int Depth>
+void row_by_row(Index rows, const Left& left, const Rows<const float>& right,
+                const Rows<float>& result) {
+  Wide::Vector values[Depth];
+  for (int k = 0; k < Depth; ++k) values[k] = Wide::load(right[k]);
+  const Index left_stride = left.row_stride, result_stride = result.stride;
+  const float* factors = left.data;
+  for (float* to = result.first; rows > 0; --rows, factors += left_stride, to += result_stride) {
+    Wide::Vector sum = {};
+#pragma GCC unroll 8
+    for (int k = 0; k < Depth; ++k) sum += factors[k] * values[k];
+    Wide::store(to, sum);
+  }
+}
+
 template <int Vectors>
 void in_blocks(const Sizes& sizes, const Left& left, const Rows<const float>& right,
                const Rows<float>& result, Write write, const Upcoming& upcoming) {
@@ -98,8 +115,12 @@ void matmul(const Sizes& sizes, const Left& left, const Rows<const float>& right
   assert(left.data && right.first && result.first);
   assert(right.stride >= round_up(sizes.columns, kLanes));
   assert(result.stride >= round_up(sizes.columns, kLanes));
-  // A vector that was left over would have too few sums to keep the multipliers busy.
-  if (divide_up(sizes.columns, kLanes) == kVectors + 1) {
+  const Index vectors = divide_up(sizes.columns, kLanes);
+  if (vectors == 1 && sizes.depth <= kThin && left.column_stride == 1 && write == Write::kSet) {
+    with_constant<kThin>(sizes.depth,
+                         [&](auto depth) { row_by_row<depth()>(sizes.rows, left, right, result); });
+  } else if (vectors == kVectors + 1) {
+    // A vector that was left over would have too few sums to keep the multipliers busy.
     in_blocks<kVectors + 1>(sizes, left, right, result, write, upcoming);
   } else {
     in_blocks<kVectors>(sizes, left, right, result, write, upcoming);

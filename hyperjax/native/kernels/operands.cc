@@ -26,40 +26,46 @@ Spreader::Spreader(const Tiles& tiles, Index capacity, Scratch& scratch)
 void Spreader::spread(const float* points, Index count) {
   assert(points && count > 0);
   points_ = points;
-  for (Index lane = 0; sums_.size() > 0 && lane < tiles_.channels; lane += kLanes) {
-    combine_spaced(to_sums_, {points + lane, tiles_.channels}, tiles_.point_size(),
+  for (Index lane = 0; sums_.size() > 0 && lane < tiles_.component_size(); lane += kLanes) {
+    combine_spaced(to_sums_, {points + lane, tiles_.component_size()}, tiles_.point_size(),
                    {products_.first + lane, products_.stride}, tiles_.product_size(), count);
   }
 }
 
 Rows<const float> Spreader::operand(Index product) const {
   assert(points_ && 0 <= product && product < tiles_.products());
-  if (sums_.holds(product)) return {products_[product - sums_.begin], tiles_.product_size()};
-  const Index component = tiles_.algebra.forward.begin(product)->column;
-  return {points_ + component * tiles_.channels, tiles_.point_size()};
+  const Index row = product / tiles_.groups, group = product % tiles_.groups * tiles_.channels;
+  if (sums_.holds(row)) return {products_[row - sums_.begin] + group, tiles_.product_size()};
+  const Index component = tiles_.algebra.forward.begin(row)->column;
+  return {points_ + component * tiles_.component_size() + group, tiles_.point_size()};
 }
 
 Folder::Folder(const Tiles& tiles, Index capacity, Scratch& scratch) : tiles_(tiles) {
   const Index size = staggered(capacity * tiles.product_size());
-  products_ = {scratch.take(tiles.products() * size), size};
+  products_ = {scratch.take(tiles.algebra.outputs() * size), size};
 }
 
 Rows<float> Folder::result(float* points, Index product) const {
-  return {tiles_.algebra.back.is_one() ? points : products_[product], tiles_.product_size()};
+  float* first = tiles_.algebra.back.is_one() ? points : products_[product / tiles_.groups];
+  return {first + product % tiles_.groups * tiles_.channels, tiles_.product_size()};
 }
 
 void Folder::fold(Index count, float* points) const {
   if (tiles_.algebra.back.is_one()) return;
-  for (Index panel = tiles_.panels() - 1; panel >= 0; --panel) {
-    tiles_.fold({products_.first + panel * kPanel, products_.stride}, tiles_.product_size(), count,
-                panel, points);
+  // From last to first, because the last vector of a component runs into the first of the next.
+  for (Index lane = round_up(tiles_.component_size(), kLanes) - kLanes; lane >= 0; lane -= kLanes) {
+    combine_spaced(tiles_.algebra.back, {products_.first + lane, products_.stride},
+                   tiles_.product_size(), {points + lane, tiles_.component_size()},
+                   tiles_.point_size(), count);
   }
 }
 
 SharedOperands::SharedOperands(const Tiles& tiles, Index capacity, Scratch& scratch)
     : tiles_(tiles),
       matrix_size_(staggered(capacity * kPanel)),
-      data_(scratch.take(tiles.panels() * tiles.products() * tiles.points() * matrix_size_)) {}
+      data_(scratch.take(tiles.panels() * tiles.products() * tiles.points() * matrix_size_)) {
+  assert(tiles.groups == 1);
+}
 
 Rows<float> SharedOperands::at(Index panel, Index product) const {
   assert(0 <= panel && panel < tiles_.panels() && 0 <= product && product < tiles_.products());
@@ -73,7 +79,8 @@ void SharedOperands::gather(const Threads& threads, const float* images, Range r
   threads.for_each(range.size(), [&](Index index) {
     Scratch& scratch = Scratch::for_task();
     float* tile = scratch.take(points * size);
-    tiles_.gather(images, range.begin + index, {tile, size}, scratch.take(tiles_.work_size()));
+    tiles_.gather(images, {range.begin + index, range.begin + index + 1}, {tile, size},
+                  scratch.take(tiles_.work_size()));
     for (Index panel = 0; panel < tiles_.panels(); ++panel) {
       const Rows<float> products{at(panel, 0).first + index * kPanel, points * matrix_size_};
       tiles_.spread(tile, points, panel, products, matrix_size_);
@@ -97,7 +104,7 @@ void SharedOperands::scatter(const Threads& threads, Range range, float* images,
         const float* first = at(panel, 0).first + (index - range.begin) * kPanel;
         tiles_.fold({first, points * matrix_size_}, matrix_size_, points, panel, tile);
       }
-      tiles_.scatter({tile, size}, index, images, epilogue, work);
+      tiles_.scatter({tile, size}, {index, index + 1}, images, epilogue, work);
     }
   });
 }

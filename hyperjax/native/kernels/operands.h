@@ -39,7 +39,8 @@ class Folder {
  public:
   Folder(const Tiles& tiles, Index capacity, Scratch& scratch);
 
-  // Where to put a product that fold() is to turn into these points.
+  // Where to put a product that fold() is to turn into these points. Write them in order, since
+  // the last vector of a group runs into the next.
   Rows<float> result(float* points, Index product) const;
   void fold(Index count, float* points) const;
 
@@ -48,7 +49,7 @@ class Folder {
   Rows<float> products_;
 };
 
-// All threads' operands at every point, (panel, product, point, tile, kPanel).
+// All threads' operands at every point, (panel, product, point, tile, kPanel). Not for groups.
 class SharedOperands {
  public:
   SharedOperands(const Tiles& tiles, Index capacity, Scratch& scratch);

@@ -49,7 +49,8 @@ class Features {
 
   void gather(Index place, Range images) {
     for (Index i = 0; i < images.size(); ++i) {
-      from_.gather(stage_.images, (images.begin + i) * from_.in_image() + place,
+      const Index tile = (images.begin + i) * from_.in_image() + place;
+      from_.gather(stage_.images, {tile, tile + 1},
                    {inputs_.first + i * from_.channels, inputs_.stride}, work_);
     }
   }

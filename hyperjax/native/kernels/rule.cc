@@ -13,16 +13,6 @@ Transform to_blocks(const float* rule, Index n) {
   return {reversed.data(), n * n, n};
 }
 
-float dot(const float* left, const float* right, Index length) {
-  Wide::Vector sums = {};
-  Index i = 0;
-  for (; i + kLanes <= length; i += kLanes) sums += Wide::load(left + i) * Wide::load(right + i);
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  for (; i < length; ++i) sum += left[i] * right[i];
-  return sum;
-}
-
 }  // namespace
 
 Rule::Rule(const float* rule, Index n, Index taps, Index rows, Index columns)

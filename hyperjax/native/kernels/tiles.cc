@@ -8,10 +8,12 @@ namespace {
 // The channels that are transformed at a time, so that half-transformed tiles stay in L1.
 constexpr Index kSlice = 128;
 
-// The slots of a tile that are present, and where they lie in the array.
-class Place {
+// A run of tiles at equal steps, with the same slots present, and where those lie in the array.
+// Thin tiles would take longer to find than to transform, if each were found alone.
+class Run {
  public:
-  Place(const Tiles& tiles, Index tile) : height_(tiles.grids[1].span) {
+  // It has up to `most` tiles, from `tile` on.
+  Run(const Tiles& tiles, Index tile, Index most) : height_(tiles.grids[1].span) {
     const auto coordinates = tiles.coordinates(tile);
     Index stride = tiles.pixel_size();
     for (int axis = 2; axis >= 0; --axis) {
@@ -19,13 +21,30 @@ class Place {
       slots_[axis] = grid.slots(coordinates[axis]);
       strides_[axis] = stride * grid.pitch;
       offset_ += stride * grid.pixel(coordinates[axis], slots_[axis].begin);
-      last_ += stride * grid.pixel(coordinates[axis], slots_[axis].end - 1);
+      room_ -= stride * grid.pixel(coordinates[axis], slots_[axis].end - 1);
       stride *= grid.size;
     }
-    image_end_ = stride;
+    room_ += stride;
     offset_ += stride * tiles.in_array(tile / tiles.in_image());
+
+    const Grid& across = tiles.grids[2];
+    step_ = across.step * tiles.pixel_size();
+    if (!tiles.down.forward.is_one()) most = std::min(most, kSlice / tiles.point_size());
+    if (most <= 1 || across.phases > 1 || slots_[2].size() < across.span) return;
+    if (tiles.in_image() == 1 && tiles.selected.empty() && can_read_vectors()) {
+      step_ = stride;  // As in a dense layer, whose every row is an image.
+      count_ = most;
+    } else {
+      const Index after = across.used.end - 1 - across.pixel(coordinates[2], across.span - 1);
+      const Index readable = std::max<Index>(0, room_ - kLanes) / step_;
+      count_ +=
+          std::min({most - 1, across.tiles - 1 - coordinates[2], after / across.step, readable});
+    }
   }
 
+  Index count() const { return count_; }
+  // From a tile's pixels to the next one's.
+  Index step() const { return step_; }
   bool is_empty() const {
     return std::min({slots_[0].size(), slots_[1].size(), slots_[2].size()}) <= 0;
   }
@@ -34,8 +53,8 @@ class Place {
     return {slots_[0].begin * height_ + slots_[1].begin,
             (slots_[0].end - 1) * height_ + slots_[1].end};
   }
-  // Whether so many floats from each pixel lie within its image.
-  bool can_read(Index floats) const { return last_ + floats <= image_end_; }
+  // Whether a whole vector from each pixel lies within its image.
+  bool can_read_vectors() const { return room_ >= kLanes; }
   bool has_gaps() const { return lines().size() > slots_[0].size() * slots_[1].size(); }
 
   // Calls visit(line, its pixels) for each line that is present.
@@ -52,7 +71,8 @@ class Place {
  private:
   Range slots_[3];
   Index strides_[3], offset_ = 0, height_;
-  Index last_ = 0, image_end_;  // From the image's start.
+  Index room_ = 0;  // From the first tile's last pixel to the end of its image.
+  Index count_ = 1, step_;
 };
 
 template <class Visit>
@@ -62,70 +82,106 @@ void for_each_slice(Index channels, Visit visit) {
   });
 }
 
+// `combine` for each of `count` tiles, whose rows lie `from_step` and `to_step` apart.
+void combine_tiles(const Sparse& matrix, const Rows<const float>& from, Index from_step,
+                   const Rows<float>& to, Index to_step, Index count, Index length, Write write) {
+  if (count == 1) return combine(matrix, from, to, length, write);
+  assert(length >= kLanes && write == Write::kSet);
+  for (Index start = 0; start < length; start += kLanes) {
+    const Index lane = std::min(start, length - kLanes);
+    combine_spaced(matrix, {from.first + lane, from.stride}, from_step,
+                   {to.first + lane, to.stride}, to_step, count);
+  }
+}
+
+void gather_run(const Tiles& tiles, const Run& run, const float* images, const Rows<float>& points,
+                float* work) {
+  // A thin pixel is read as a whole vector, whose other lanes are then padding.
+  const Index size = std::max<Index>(tiles.pixel_size(), run.can_read_vectors() ? kLanes : 0);
+  const Index width = tiles.across.outputs(), apart = tiles.point_size();
+  const Index before_last = (run.count() - 1) * apart;
+  const auto across = [&](const Rows<const float>& pixels, const Rows<float>& to, Index length) {
+    combine_tiles(tiles.across.forward, pixels, run.step(), to, apart, run.count(), length,
+                  Write::kSet);
+  };
+  if (run.is_empty()) {
+    for (Index i = 0; i < tiles.points(); ++i) std::fill_n(points[i], before_last + size, 0.f);
+  } else if (tiles.down.forward.is_one()) {
+    run.for_each_line(images, [&](Index, const auto& pixels) { across(pixels, points, size); });
+  } else {
+    const Rows<float> lines{work, width * kSlice, run.lines()};
+    if (run.has_gaps()) std::fill_n(work, lines.present.size() * lines.stride, 0.f);
+    for_each_slice(size, [&](Index channel, Index length) {
+      run.for_each_line(images + channel, [&](Index line, const Rows<const float>& pixels) {
+        if (tiles.down.reads(line)) across(pixels, {lines[line], kSlice}, length);
+      });
+      for (Index column = 0; column < width; ++column) {
+        combine(tiles.down.forward, {work + column * kSlice, lines.stride, lines.present},
+                {points[column] + channel, width * points.stride}, before_last + length);
+      }
+    });
+  }
+}
+
+void scatter_run(const Tiles& tiles, const Run& run, const Rows<const float>& points, float* images,
+                 float* work) {
+  const Index size = tiles.pixel_size(), width = tiles.across.outputs(), apart = tiles.point_size();
+  const Write write = tiles.is_disjoint() ? Write::kSet : Write::kAdd;
+  const auto across = [&](const Rows<const float>& from, const Rows<float>& pixels, Index length) {
+    combine_tiles(tiles.across.back, from, apart, pixels, run.step(), run.count(), length, write);
+  };
+  if (tiles.down.back.is_one()) {
+    run.for_each_line(images, [&](Index, const auto& pixels) { across(points, pixels, size); });
+    return;
+  }
+  const Rows<float> lines{work, width * kSlice, run.lines()};
+  for_each_slice(size, [&](Index channel, Index length) {
+    for (Index column = 0; column < width; ++column) {
+      combine(tiles.down.back, {points[column] + channel, width * points.stride},
+              {work + column * kSlice, lines.stride, lines.present},
+              (run.count() - 1) * apart + std::max<Index>(length, kLanes));
+    }
+    run.for_each_line(images + channel, [&](Index line, const Rows<float>& pixels) {
+      across({lines[line], kSlice}, pixels, length);
+    });
+  });
+}
+
 }  // namespace
 
 Index Tiles::panel_width(Index panel) const { return std::min(kPanel, channels - panel * kPanel); }
 
 Index Tiles::work_size() const { return down.inputs() * across.outputs() * kSlice; }
 
-void Tiles::gather(const float* images, Index tile, const Rows<float>& points, float* work) const {
-  assert(0 <= tile && tile < count() && points.stride >= std::max<Index>(pixel_size(), kLanes));
-  const Place place(*this, tile);
-  // A thin pixel is read as a whole vector, whose other lanes are then padding.
-  const Index size = std::max<Index>(pixel_size(), place.can_read(kLanes) ? kLanes : 0);
-  const Index width = across.outputs();
-  if (place.is_empty()) {
-    for (Index point = 0; point < this->points(); ++point) std::fill_n(points[point], size, 0.f);
-    return;
+void Tiles::gather(const float* images, Range tiles, const Rows<float>& points, float* work) const {
+  assert(0 <= tiles.begin && tiles.end <= count() && points.stride >= pixel_size());
+  for (Index done = 0; done < tiles.size();) {
+    const Run run(*this, tiles.begin + done, pixel_size() > kSlice ? 1 : tiles.size() - done);
+    gather_run(*this, run, images, {points.first + done * point_size(), points.stride}, work);
+    done += run.count();
   }
-  if (down.forward.is_one()) {
-    place.for_each_line(images, [&](Index, const Rows<const float>& pixels) {
-      combine(across.forward, pixels, points, size);
-    });
-    return;
-  }
-  const Rows<float> lines{work, width * kSlice, place.lines()};
-  if (place.has_gaps()) std::fill_n(work, lines.present.size() * lines.stride, 0.f);
-  for_each_slice(size, [&](Index channel, Index length) {
-    place.for_each_line(images + channel, [&](Index line, const Rows<const float>& pixels) {
-      if (down.reads(line)) combine(across.forward, pixels, {lines[line], kSlice}, length);
-    });
-    for (Index column = 0; column < width; ++column) {
-      combine(down.forward, {work + column * kSlice, lines.stride, lines.present},
-              {points[column] + channel, width * points.stride}, length);
-    }
-  });
 }
 
-void Tiles::scatter(const Rows<const float>& points, Index tile, float* images,
+void Tiles::scatter(const Rows<const float>& points, Range tiles, float* images,
                     const Epilogue& epilogue, float* work) const {
-  assert(0 <= tile && tile < count() && points.stride >= pixel_size());
-  const Place place(*this, tile);
-  if (place.is_empty()) return;
-  const Index size = pixel_size(), width = across.outputs();
-  const Write write = is_disjoint() ? Write::kSet : Write::kAdd;
-  if (down.back.is_one()) {
-    place.for_each_line(images, [&](Index, const Rows<float>& pixels) {
-      combine(across.back, points, pixels, size, write);
-    });
-  } else {
-    const Rows<float> lines{work, width * kSlice, place.lines()};
-    for_each_slice(size, [&](Index channel, Index length) {
-      for (Index column = 0; column < width; ++column) {
-        combine(down.back, {points[column] + channel, width * points.stride},
-                {work + column * kSlice, lines.stride, lines.present}, length);
+  assert(0 <= tiles.begin && tiles.end <= count() && points.stride >= pixel_size());
+  const Index size = pixel_size();
+  const bool takes_runs = kLanes <= size && size <= kSlice && is_disjoint();
+  for (Index done = 0; done < tiles.size();) {
+    const Run run(*this, tiles.begin + done, takes_runs ? tiles.size() - done : 1);
+    const Rows<const float> own{points.first + done * point_size(), points.stride};
+    done += run.count();
+    if (run.is_empty()) continue;
+    scatter_run(*this, run, own, images, work);
+    if (!epilogue.scale) continue;
+    run.for_each_line(images, [&](Index, const Rows<float>& pixels) {
+      for (Index tile = 0; tile < run.count(); ++tile) {
+        for (Index slot = pixels.present.begin; slot < pixels.present.end; ++slot) {
+          epilogue.apply(images, images, pixels[slot] + tile * run.step() - images, size);
+        }
       }
-      place.for_each_line(images + channel, [&](Index line, const Rows<float>& pixels) {
-        combine(across.back, {lines[line], kSlice}, pixels, length, write);
-      });
     });
   }
-  if (!epilogue.scale) return;
-  place.for_each_line(images, [&](Index, const Rows<float>& pixels) {
-    for (Index slot = pixels.present.begin; slot < pixels.present.end; ++slot) {
-      epilogue.apply(images, images, pixels[slot] - images, size);
-    }
-  });
 }
 
 void Tiles::spread(const float* points, Index count, Index panel, const Rows<float>& products,

@@ -52,15 +52,16 @@ struct Grid {
   }
 };
 
-// The layout of (batch, depth, height, width, components · channels). A line of a tile is its slots
-// at one depth and height.
+// The layout of (batch, depth, height, width, components · groups · channels). A line of a tile is
+// its slots at one depth and height.
 struct Tiles {
   Index batch;
   std::array<Grid, 3> grids;
-  Transform down;                    // From lines to rows of points.
-  Transform across;                  // From the slots in a line to the points in a row.
-  Transform algebra;                 // From components to products.
-  Index channels;                    // In one component.
+  Transform down;     // From lines to rows of points.
+  Transform across;   // From the slots in a line to the points in a row.
+  Transform algebra;  // From components to products.
+  Index channels;     // In one group of one component.
+  Index groups = 1;
   std::vector<Index> selected = {};  // Where the batch's images lie in the array, if not in a row.
 
   // Makes a batch of some of the array's images.
@@ -78,14 +79,21 @@ struct Tiles {
   Index count() const { return batch * in_image(); }
   Index pixels() const { return grids[0].size * grids[1].size * grids[2].size; }
   Index points() const { return down.outputs() * across.outputs(); }
-  Index products() const { return algebra.outputs(); }
-  Index pixel_size() const { return algebra.inputs() * channels; }
+  // Each of the algebra's products is one for each group.
+  Index products() const { return algebra.outputs() * groups; }
+  Index component_size() const { return groups * channels; }
+  Index pixel_size() const { return algebra.inputs() * component_size(); }
   Index panels() const { return divide_up(channels, kPanel); }
   Index panel_width(Index panel) const;
-  // The room for one point of a tile, and for one of its products: whole vectors must fit. Rows of
-  // whole kilobytes would all fall in a few sets of the cache.
-  Index point_size() const { return round_up(pixel_size() - channels + product_size(), kLine); }
-  Index product_size() const { return round_up(channels + (channels % 256 == 0), kLine); }
+  // The room for one point of a tile, and for one of the algebra's products: whole vectors must
+  // fit. Rows of whole kilobytes would all fall in a few sets of the cache.
+  Index point_size() const {
+    return round_up(pixel_size() - component_size() + product_size(), kLine);
+  }
+  Index product_size() const {
+    const Index size = component_size() - channels + round_up(channels, kLanes);
+    return round_up(size + (size % 256 == 0), kLine);
+  }
   // Whether no two tiles share a pixel. If some do, one thread must scatter all the tiles of an
   // image, in order.
   bool is_disjoint() const {
@@ -96,15 +104,15 @@ struct Tiles {
     return std::all_of(grids.begin(), grids.end(), std::mem_fn(&Grid::is_partition));
   }
 
-  // `work` has room for work_size() floats, and each point for at least a vector.
+  // Successive tiles lie point_size() apart in `points`. `work` has room for work_size() floats.
   Index work_size() const;
-  void gather(const float* images, Index tile, const Rows<float>& points, float* work) const;
-  void scatter(const Rows<const float>& points, Index tile, float* images, const Epilogue& epilogue,
-               float* work) const;
+  void gather(const float* images, Range tiles, const Rows<float>& points, float* work) const;
+  void scatter(const Rows<const float>& points, Range tiles, float* images,
+               const Epilogue& epilogue, float* work) const;
 
-  // For one panel of `count` points, which lie point_size() apart. Each product has the panel's
-  // channels of successive points `step` apart. Panels must be folded from last to first, because
-  // the last vector of a component runs into the first of the next.
+  // With no groups, for one panel of `count` points, which lie point_size() apart. Each product has
+  // the panel's channels of successive points `step` apart. Panels must be folded from last to
+  // first, because the last vector of a component runs into the first of the next.
   void spread(const float* points, Index count, Index panel, const Rows<float>& products,
               Index step) const;
   void fold(const Rows<const float>& products, Index step, Index count, Index panel,

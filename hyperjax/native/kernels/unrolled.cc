@@ -125,7 +125,7 @@ Sparse::Loop find_usual(const Sparse& matrix, std::index_sequence<Which...>) {
 Sparse::Loop Sparse::find_unrolled() const {
   if (rows() < 2 || columns_ < 2) return nullptr;
   Loop found = find_usual(*this, std::make_index_sequence<usual::kMatrices.size()>());
-  const bool is_dense = static_cast<Index>(terms_.size()) == rows() * columns_;
+  const bool is_dense = starts_.back() - starts_.front() == rows() * columns_;
   if (!found && is_dense && columns_ <= kMostDenseColumns) {
     with_constant<kMostDenseColumns>(columns_, [&](auto count) { found = by_dense<count()>; });
   }
