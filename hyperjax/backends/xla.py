@@ -111,7 +111,9 @@ class Unexpanded(Backend):
     def wins(self, problem: Problem) -> bool:
         """For a large matrix and a few rows, it is cheaper to expand the rows ``n`` times."""
         gains_by_factors = problem.is_prepared or problem.batch > _MOST_UNFACTORISED_ROWS
-        if (problem.factorable() and gains_by_factors) or not 1 < problem.n <= _MOST_UNEXPANDED_COMPONENTS:
+        if (
+            problem.factorable() and gains_by_factors
+        ) or not 1 < problem.n <= _MOST_UNEXPANDED_COMPONENTS:
             return False
         has_few_rows = _UNEXPANDED_MARGIN * problem.n * problem.batch <= problem.outputs
         return has_few_rows and problem.has_large_kernel

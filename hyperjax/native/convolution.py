@@ -23,7 +23,6 @@ from hyperjax.native.layout import (
     Layout,
     as_arguments,
     describe,
-    three_axes,
     with_three_axes,
 )
 from hyperjax.native.primitive import (

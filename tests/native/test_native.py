@@ -354,7 +354,11 @@ HANDLERS = {
         [IMAGE],
         GRIDS | OPTIONS,
     ),
-    "kernel_gradient": ([IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE], [KERNEL, (1, 1, 1)], GRIDS | {"groups": 1}),
+    "kernel_gradient": (
+        [IMAGE, IMAGE, KERNEL, (1, 1, 1), *ONE],
+        [KERNEL, (1, 1, 1)],
+        GRIDS | {"groups": 1},
+    ),
     "convolve_groups": ([IMAGE, (1, 1, 1, 3)], [IMAGE], WINDOWS),
     "groups_kernel_gradient": ([IMAGE, IMAGE], [(1, 1, 1, 3)], WINDOWS),
     "epilogue": ([IMAGE, (3,), (3,), (6,)], [IMAGE], {"relu": False}),

@@ -8,13 +8,24 @@
 namespace hyperjax {
 namespace {
 
-// Tiles are gathered for a group of images, and multiplied for a few of those at a time.
-constexpr Index kGroup = 128, kFew = 32;
-constexpr Index kFewSize = staggered(kFew * kPanel);
+// The images that are multiplied at a time, and the room for one panel of a point in them.
+constexpr Index kGroup = 128, kPointSize = staggered(kGroup * kPanel);
 // Each part of the places has sums of its own.
 constexpr Index kMostParts = 64;
 
-// One panel of the feature map, at one tile's place in a few images.
+// Adds the bias to a pixel of `count` images, and applies ReLU.
+void activate(const float* __restrict bias, Index count, float* __restrict values) {
+  for (const float* end = values + count * kPanel; values < end; values += kPanel) {
+    for (Index lane = 0; lane < kPanel; lane += kLanes) {
+      const Wide::Vector value = Wide::load(values + lane) + Wide::load(bias + lane), zero = {};
+      Wide::store(values + lane, value < zero ? zero : value);
+    }
+  }
+}
+
+// One panel of the feature map, at one tile's place in a group of images. It is made a column of
+// points and a row of pixels at a time, so that only the half-transformed tile must stay in the
+// cache.
 class Features {
  public:
   Features(const Primary& stage, const float* matrices, Scratch& scratch)
@@ -23,19 +34,11 @@ class Features {
         to_(stage.convolution.target),
         matrices_(matrices),
         inputs_{nullptr, staggered(kGroup * from_.channels + kLanes)},
-        points_{scratch.take(to_.points() * kFewSize), kFewSize},
-        half_(scratch.take(to_.down.inputs() * to_.across.outputs() * kFewSize)),
-        pixels_{scratch.take(pixel_count() * kFewSize), kFewSize},
+        line_{scratch.take(std::max(to_.down.outputs(), to_.across.inputs()) * kPointSize),
+              kPointSize},
+        half_(scratch.take(to_.down.inputs() * to_.across.outputs() * kPointSize)),
         work_(scratch.take(from_.work_size())) {
     inputs_.first = scratch.take(from_.points() * inputs_.stride);
-  }
-
-  Index pixel_count() const { return to_.down.inputs() * to_.across.inputs(); }
-  // Each is (image, kPanel).
-  float* pixel(Index index) const { return pixels_[index]; }
-  const float* point(Index index) const { return points_[index]; }
-  Left inputs(Index point, Index image) const {
-    return {inputs_[point] + image * from_.channels, from_.channels};
   }
 
   // Where the dense weights of a pixel's panel begin, or -1 if the pixel is outside the map.
@@ -55,47 +58,44 @@ class Features {
     }
   }
 
-  // Fills the pixels, for `count` images of the group from `first` on.
-  void compute(Index panel, Index first, Index count) {
-    const Index width = to_.panel_width(panel), columns = to_.across.outputs();
-    for (Index point = 0; point < to_.points(); ++point) {
-      const float* right = matrices_ + stage_.convolution.matrix_offset(point, 0, panel);
-      matmul({count, from_.channels, kPanel}, inputs(point, first), {right, kPanel},
-             {points_[point], kPanel}, Write::kSet);
-    }
-    for (Index column = 0; column < columns; ++column) {
-      combine(to_.down.back, {points_[column], columns * kFewSize},
-              {half_ + column * kFewSize, columns * kFewSize}, count * kPanel);
-    }
-    for (Index row = 0; row < to_.down.inputs(); ++row) {
-      combine(to_.across.back, {half_ + row * columns * kFewSize, kFewSize},
-              {pixels_[row * to_.across.inputs()], kFewSize}, count * kPanel);
-    }
-    std::fill(std::copy_n(stage_.bias + panel * kPanel, width, bias_), bias_ + kPanel, 0.f);
-  }
-
-  // Adds the bias to a pixel, and applies ReLU.
-  void activate(Index index, Index count) {
-    for (Index lane = 0; lane < kPanel; lane += kLanes) {
-      const Wide::Vector bias = Wide::load(bias_ + lane), zero = {};
-      for (Index i = 0; i < count; ++i) {
-        float* place = pixels_[index] + i * kPanel + lane;
-        const Wide::Vector value = Wide::load(place) + bias;
-        Wide::store(place, value < zero ? zero : value);
+  // Calls visit(pixel, its activations as (image, kPanel)) for the `count` gathered images. With
+  // `sums`, the visits leave gradients there, and those of the filters' matrices are added up.
+  template <class Visit>
+  void for_each_pixel(Index panel, Index count, float* sums, Visit visit) {
+    const Index columns = to_.across.outputs(), width = to_.across.inputs();
+    const Index length = count * kPanel;
+    const Rows<const float> line{line_.first, kPointSize};
+    const auto for_each_point = [&](Index column, auto multiply) {
+      for (Index row = 0; row < to_.down.outputs(); ++row) {
+        const Index point = row * columns + column;
+        multiply(Left{inputs_[point], from_.channels},
+                 stage_.convolution.matrix_offset(point, 0, panel), line_[row]);
       }
-    }
-  }
-
-  // Turns gradients in the pixels into gradients in the points.
-  void transform_gradients(Index count) {
-    const Index columns = to_.across.outputs();
-    for (Index row = 0; row < to_.down.inputs(); ++row) {
-      combine(to_.across.forward, {pixels_[row * to_.across.inputs()], kFewSize},
-              {half_ + row * columns * kFewSize, kFewSize}, count * kPanel);
-    }
+    };
     for (Index column = 0; column < columns; ++column) {
-      combine(to_.down.forward, {half_ + column * kFewSize, columns * kFewSize},
-              {points_[column], columns * kFewSize}, count * kPanel);
+      for_each_point(column, [&](const Left& inputs, Index matrix, float* point) {
+        matmul({count, from_.channels, kPanel}, inputs, {matrices_ + matrix, kPanel},
+               {point, kPanel}, Write::kSet);
+      });
+      combine(to_.down.back, line, {half_ + column * kPointSize, columns * kPointSize}, length);
+    }
+    float bias[kPanel] = {};
+    std::copy_n(stage_.bias + panel * kPanel, to_.panel_width(panel), bias);
+    for (Index row = 0; row < to_.down.inputs(); ++row) {
+      float* half = half_ + row * columns * kPointSize;
+      combine(to_.across.back, {half, kPointSize}, line_, length);
+      for (Index column = 0; column < width; ++column) {
+        activate(bias, count, line_[column]);
+        visit(row * width + column, line_[column]);
+      }
+      if (sums) combine(to_.across.forward, line, {half, kPointSize}, length);
+    }
+    for (Index column = 0; sums && column < columns; ++column) {
+      combine(to_.down.forward, {half_ + column * kPointSize, columns * kPointSize}, line_, length);
+      for_each_point(column, [&](const Left& inputs, Index matrix, float* point) {
+        matmul({from_.channels, count, kPanel}, inputs.transposed(), {point, kPanel},
+               {sums + matrix, kPanel}, Write::kAdd);
+      });
     }
   }
 
@@ -103,11 +103,8 @@ class Features {
   const Primary& stage_;
   const Tiles &from_, &to_;
   const float* matrices_;
-  Rows<float> inputs_, points_;
-  float* half_;
-  Rows<float> pixels_;
-  float* work_;
-  float bias_[kPanel];
+  Rows<float> inputs_, line_;
+  float *half_, *work_;
 };
 
 // Calls visit(place, images, panel) for all of one part's places, with their tiles gathered.
@@ -126,17 +123,18 @@ void for_each_panel(const Primary& stage, Index part, Index parts, Features& fea
 
 // Replaces activations by the gradients that ReLU lets through, and adds those to `sums`.
 void pass_gradients(const float* gradients, Index count, float* activations, float* sums) {
-  for (Index lane = 0; lane < kPanel; lane += kLanes) {
-    const Wide::Vector zero = {};
-    Wide::Vector sum = Wide::load(sums + lane);
-    for (Index at = lane; at < count * kPanel; at += kPanel) {
-      const Wide::Vector value =
-          Wide::load(activations + at) > zero ? Wide::load(gradients + at) : zero;
+  Wide::Vector totals[kPanel / kLanes];
+  std::memcpy(totals, sums, sizeof totals);
+  for (Index image = 0; image < count; ++image) {
+    for (Index i = 0; i < kPanel / kLanes; ++i) {
+      const Index at = image * kPanel + i * kLanes;
+      const Wide::Vector zero = {}, gradient = Wide::load(gradients + at);
+      const Wide::Vector value = Wide::load(activations + at) > zero ? gradient : zero;
       Wide::store(activations + at, value);
-      sum += value;
+      totals[i] += value;
     }
-    Wide::store(sums + lane, sum);
   }
+  std::memcpy(sums, totals, sizeof totals);
 }
 
 // One part's share of the gradients. `matrices` and `bias` are its own sums; `dense` is common.
@@ -144,40 +142,27 @@ void sum_gradients(const Primary& stage, Features& features, Index part, Index p
                    const float* gradient, Scratch& scratch, float* matrices, float* bias,
                    float* dense) {
   const Convolution& conv = stage.convolution;
-  const Index outputs = stage.outputs, pixels = features.pixel_count();
-  const Rows<float> transposed{scratch.take(pixels * outputs * kPanel), outputs * kPanel};
-  float* before_relu = scratch.take(kFewSize);
-  std::fill_n(transposed.first, pixels * transposed.stride, 0.f);
+  const Index outputs = stage.outputs;
+  float *transposed = scratch.take(outputs * kPanel), *before_relu = scratch.take(kPointSize);
 
   for_each_panel(stage, part, parts, features, [&](Index place, Range images, Index panel) {
-    const Index width = conv.target.panel_width(panel);
-    for_each_part(images.size(), kFew, [&](Index first, Index count) {
-      const float* given = gradient + (images.begin + first) * outputs;
-      features.compute(panel, first, count);
-      for (Index pixel = 0; pixel < pixels; ++pixel) {
-        float* values = features.pixel(pixel);
-        const Index offset = features.dense_offset(place, pixel, panel);
-        if (offset < 0) {
-          std::fill_n(values, count * kPanel, 0.f);
-          continue;
-        }
-        features.activate(pixel, count);
-        matmul({width, count, outputs}, Left{values, kPanel}.transposed(), {given, outputs},
-               {dense + offset, outputs}, images.begin + first ? Write::kAdd : Write::kSet,
-               {stage.dense + offset});
-        if (first == 0) {
-          transpose({stage.dense + offset, outputs}, {transposed[pixel], kPanel}, width, outputs);
-        }
-        matmul({count, outputs, kPanel}, {given, outputs}, {transposed[pixel], kPanel},
-               {before_relu, kPanel}, Write::kSet, {dense + offset + width * outputs});
-        pass_gradients(before_relu, count, values, bias + panel * kPanel);
+    const Index width = conv.target.panel_width(panel), count = images.size();
+    const float* given = gradient + images.begin * outputs;
+    if (width < kPanel) std::fill_n(transposed, outputs * kPanel, 0.f);
+    features.for_each_pixel(panel, count, matrices, [&](Index pixel, float* values) {
+      const Index offset = features.dense_offset(place, pixel, panel);
+      if (offset < 0) {
+        std::fill_n(values, count * kPanel, 0.f);
+        return;
       }
-      features.transform_gradients(count);
-      for (Index point = 0; point < conv.target.points(); ++point) {
-        matmul({conv.source.channels, count, kPanel}, features.inputs(point, first).transposed(),
-               {features.point(point), kPanel},
-               {matrices + conv.matrix_offset(point, 0, panel), kPanel}, Write::kAdd);
-      }
+      const Index next = std::max(offset, features.dense_offset(place, pixel + 1, panel));
+      matmul({width, count, outputs}, Left{values, kPanel}.transposed(), {given, outputs},
+             {dense + offset, outputs}, images.begin ? Write::kAdd : Write::kSet,
+             {stage.dense + offset, nullptr, width * outputs});
+      transpose({stage.dense + offset, outputs}, {transposed, kPanel}, width, outputs);
+      matmul({count, outputs, kPanel}, {given, outputs}, {transposed, kPanel},
+             {before_relu, kPanel}, Write::kSet, {dense + next, nullptr, width * outputs});
+      pass_gradients(before_relu, count, values, bias + panel * kPanel);
     });
   });
 }
@@ -213,18 +198,14 @@ void dense_primary(const Threads& threads, const Primary& stage, float* result) 
     Features features(stage, matrices, Scratch::for_task());
     std::fill_n(sums[part], size, 0.f);
     for_each_panel(stage, part, parts, features, [&](Index place, Range images, Index panel) {
-      for_each_part(images.size(), kFew, [&](Index first, Index count) {
-        features.compute(panel, first, count);
-        for (Index pixel = 0; pixel < features.pixel_count(); ++pixel) {
-          const Index offset = features.dense_offset(place, pixel, panel);
-          if (offset < 0) continue;
-          features.activate(pixel, count);
-          const Index width = conv.target.panel_width(panel);
-          const float* weights = stage.dense + offset;
-          matmul({count, width, outputs}, {features.pixel(pixel), kPanel}, {weights, outputs},
-                 {sums[part] + (images.begin + first) * outputs, outputs}, Write::kAdd,
-                 {weights + width * outputs});
-        }
+      const Index width = conv.target.panel_width(panel), count = images.size();
+      features.for_each_pixel(panel, count, nullptr, [&](Index pixel, float* values) {
+        const Index offset = features.dense_offset(place, pixel, panel);
+        if (offset < 0) return;
+        const Index next = std::max(offset, features.dense_offset(place, pixel + 1, panel));
+        matmul({count, width, outputs}, {values, kPanel}, {stage.dense + offset, outputs},
+               {sums[part] + images.begin * outputs, outputs}, Write::kAdd,
+               {stage.dense + next, nullptr, width * outputs});
       });
     });
   });

@@ -20,7 +20,7 @@ alignas(64) constexpr float kZeros[Sparse::kLongestAbsent] = {};
 template <int Count, class Float>
 inline std::array<Float*, Count> pointers(const Rows<Float>& rows, Float* absent) {
   std::array<Float*, Count> found;
-#pragma GCC unroll 11
+#pragma GCC unroll 13
   for (int i = 0; i < Count; ++i) found[i] = rows.present.holds(i) ? rows[i] : absent;
   return found;
 }
@@ -35,12 +35,12 @@ void by_usual(const Sparse&, const Rows<const float>& from, const Rows<float>& t
   const auto targets = pointers<kMatrix.rows>(to, unwanted);
   const auto at = [&](Index source, Index target) __attribute__((always_inline)) {
     Vector inputs[kMatrix.columns];
-#pragma GCC unroll 11
+#pragma GCC unroll 13
     for (int j = 0; j < kMatrix.columns; ++j) inputs[j] = Wide::load(sources[j] + source);
-#pragma GCC unroll 11
+#pragma GCC unroll 13
     for (int i = 0; i < kMatrix.rows; ++i) {
       Vector sum = -Vector{};  // Adding this changes nothing, so the compiler drops it.
-#pragma GCC unroll 11
+#pragma GCC unroll 13
       for (int j = 0; j < kMatrix.columns; ++j) {
         if (kMatrix.at[i][j] != 0) sum += static_cast<float>(kMatrix.at[i][j]) * inputs[j];
       }

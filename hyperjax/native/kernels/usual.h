@@ -8,7 +8,7 @@
 
 namespace hyperjax::usual {
 
-constexpr int kMostSize = 11;
+constexpr int kMostSize = 13;
 
 struct Matrix {
   int rows = 0, columns = 0;
@@ -115,13 +115,19 @@ constexpr Matrix kQuaternions[] = {kInputSums, kInputSums.above(kInputPicks), kO
                                    kOutputSums.above(ones(4, true)),
                                    kInputSums.times(-0.25).above(kWeightPicks)};
 
+// A window of 9 with a stride of 2, for tiles of 3.
+constexpr Matrix kCapsNet[] = {phases(interpolation(7), interpolation(6)),
+                               evaluation(7, 3).above(evaluation(6, 3)),
+                               phases(evaluation(7, 5), evaluation(6, 4))};
+
 inline constexpr auto kMatrices = [] {
-  std::array<Matrix, 2 * (5 + 3 * 10)> all;
+  std::array<Matrix, 2 * (5 + 3 + 3 * 10)> all;
   int count = 0;
   const auto add = [&](const auto& matrices) {
     for (const Matrix& matrix : matrices) all[count++] = matrix, all[count++] = matrix.transposed();
   };
   add(kQuaternions);
+  add(kCapsNet);
   for (const int tile : {2, 4, 5}) add(for_tile(tile));
   return all;
 }();
