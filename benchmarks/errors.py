@@ -35,6 +35,11 @@ _LAYERS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...], tuple[str, .
         (32, 16, 16, 90),
         ("block", "native"),
     ),
+    "PHM 3×3": (
+        lambda **options: hj.PHMConv(512, (3, 3), n=4, **options),
+        (32, 8, 8, 512),
+        ("block", "native", "factored"),
+    ),
     "CapsNet's 9×9": (
         lambda **options: RealConv(256, (9, 9), strides=2, padding="VALID", **options),
         (4, 20, 20, 256),

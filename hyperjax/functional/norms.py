@@ -329,7 +329,7 @@ def apply_affine(
 def _has_kernels(method: str, x: jax.Array, *others: jax.Array) -> bool:
     # They have float32 alone, and converting to that would be a pass of its own.
     is_float32 = all(array.dtype == jnp.float32 for array in (x, *others))
-    return is_native(method, x.dtype) and is_float32 and x.ndim > 2 and x.size != 0
+    return is_native(method, x.dtype) and is_float32 and x.ndim > 1 and x.size != 0
 
 
 def zero_masked(images: jax.Array, mask: jax.Array | None) -> jax.Array:

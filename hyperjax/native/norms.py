@@ -98,14 +98,14 @@ class ChannelSums(Operation):
     def portable(self, *operands: jax.Array) -> Arrays:
         values, factors, *gate = operands
         gated = [jnp.where(each > 0, values, 0) for each in gate]
-        values, pixels = (gated or [values])[0], range(1, values.ndim - 1)
+        values, pixels = (gated or [values])[0], tuple(range(1, values.ndim - 1))
         return [jnp.stack([values.sum(pixels), (values * factors).sum(pixels)], 1), *gated]
 
     def native(self, *operands: jax.Array) -> Arrays:
         values, factors, *gate = map(_as_images, operands)
         parts = math.ceil(math.prod(values.shape[1:-1]) / _PIXELS_IN_A_SUM)
         shapes = [(len(values), parts, 2, values.shape[-1]), *(each.shape for each in gate)]
-        given = [values, factors, *(gate or [library.absent(5)])]
+        given = [values, factors, gate[0] if gate else library.absent(5)]
         sums, *gated = library.call("channel_sums", shapes, given)
         return [sums.sum(1), *(each.reshape(operands[0].shape) for each in gated)]
 
