@@ -64,7 +64,8 @@ def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays
     folding = Folding(three_axes(Geometry(axes)), channels)
     # Every result reads all of its image, so no outlier has a window to keep to.
     folded = folding.folded_axes
-    matrices, grids = as_arguments([describe(folded, REAL_PRODUCT, batch)], folded)
+    matrices, sizes = as_arguments([describe(folded, REAL_PRODUCT, batch)], folded)
+    sizes["shifts"] = folding.shifts()
 
     def padded(matrix: jax.Array) -> jax.Array:
         return jnp.pad(matrix, [(0, 0), (0, -outputs % _LINE)])
@@ -74,12 +75,12 @@ def _call_primary(operands: Arrays, gradient: jax.Array | None = None) -> Arrays
         return [folding.kernel(kernel[None, None]), bias, by_pixel]
 
     weights, restore = jax.vjp(arranged, kernel, bias, dense)
-    given: list[Any] = [folding.input(images[:, None], 1), *weights]
+    given: list[Any] = [images, *weights]
     if gradient is None:
         shapes: list[Shape] = [(batch, weights[2].shape[-1])]
-        return [library.call("dense_primary", shapes, given + matrices, **grids)[0][:, :outputs]]
+        return [library.call("dense_primary", shapes, given + matrices, **sizes)[0][:, :outputs]]
     shapes, given = [array.shape for array in weights], [*given, padded(gradient), *matrices]
-    return restore(library.call("dense_primary_gradients", shapes, given, **grids))
+    return restore(library.call("dense_primary_gradients", shapes, given, **sizes))
 
 
 @sharded_by_example

@@ -64,6 +64,12 @@ class Folding(NamedTuple):
                 x = _copies(x, index + 1, self.axes[index], runs, self.folded_axes[index].size)
         return x.reshape(*x.shape[:-2], -1)
 
+    def shifts(self) -> np.ndarray:
+        """For each channel of `input`'s first pixel, its index in an unpadded real image."""
+        down, across = (np.array([run.start for run in runs] or [0]) for runs in self.runs[1:])
+        pixels = across[:, None] + down * self.axes[2].size
+        return np.ravel(pixels[..., None] * self.channels + np.arange(self.channels))
+
     def kernel(self, kernel: jax.Array) -> jax.Array:
         """The result has one axis for the depth and the height, as the native kernels take it."""
         for index, runs in enumerate(self.runs):

@@ -107,15 +107,26 @@ def test_convolutional_primary_capsules():
     assert_layer(layer, normal(2, 8, 7, 3), definition)
 
 
-@pytest.mark.parametrize("method", ["auto", "block"])
-def test_dense_primary_capsules(method):
+@pytest.mark.parametrize(
+    ("method", "window", "channels"),
+    [
+        ("block", 3, 2),
+        ("auto", 3, 2),
+        ("auto", 7, 1),
+        ("auto", 9, 3),
+        ("auto", 14, 2),
+        ("auto", 9, 9),
+    ],
+)
+def test_dense_primary_capsules(method, window, channels):
     def definition(params, x):
         x = oracles.dense(np.maximum(oracles.convolve(x, params["conv"]), 0), params["capsules"])
         return oracles.squash(x.reshape(len(x), 3, 4))
 
-    layer = capsules.DensePrimaryCapsules(3, 4, features=5, window=3, method=method)
-    assert_layer(layer, normal(2, 5, 4, 2), definition)
-    none = normal(0, 5, 4, 2)
+    layer = capsules.DensePrimaryCapsules(3, 4, features=5, window=window, method=method)
+    shape = window + 2, window + 5, channels
+    assert_layer(layer, normal(2, *shape), definition)
+    none = normal(0, *shape)
     assert jax.eval_shape(layer.apply, random_variables(layer, none), none).shape == (0, 3, 4)
 
 

@@ -583,7 +583,16 @@ void check_primary() {
   const Case c = Case::random(true, true);
   const Index features = c.output.image_size(), channels = c.output.channels;
   const Index outputs = kLine * between(1, 4);
-  const Floats x = random_floats(c.batch * c.input.image_size());
+  const Index height = c.input.grids[1].size, width = c.input.grids[2].size, pixel = between(1, 3);
+  const Index row = (width + 2) * pixel, image = (height + 1) * row;
+  const Floats pixels = random_floats(c.batch * image);
+  std::vector<Index> shifts(c.input.channels);
+  for (Index& shift : shifts) shift = between(0, row + 3 * pixel - 1);
+  Floats x;
+  for (Index i = 0; i < c.batch * height * width; ++i) {
+    const Index first = i / width / height * image + i / width % height * row + i % width * pixel;
+    for (const Index shift : shifts) x.push_back(pixels[first + shift]);
+  }
   const Floats w = random_floats(c.kernel.image_size()), dense = random_floats(features * outputs);
   const Floats gradient = random_floats(c.batch * outputs);
   Floats bias = random_floats(channels), map_gradient(c.batch * features);
@@ -605,7 +614,8 @@ void check_primary() {
     bias_gradient[i % channels] += map_gradient[i];
   }
 
-  const Primary stage{c.convolution(), outputs, x.data(), w.data(), bias.data(), dense.data()};
+  const Unfolded images{pixels.data(), image, row, pixel, shifts};
+  const Primary stage{c.convolution(), outputs, images, w.data(), bias.data(), dense.data()};
   check("the primary capsules", result, [&](const Threads& threads) {
     Floats found = unwritten(result.size());
     dense_primary(threads, stage, found.data());

@@ -346,7 +346,8 @@ def test_the_kernels_check_their_shapes(shapes, message):
 ONE = [(1, 1)] * 9
 GRIDS = one_pixel()
 IMAGE, KERNEL = (2, 1, 1, 1, 3), (1, 1, 1, 3, 3)
-PRIMARY, ROUTING = [IMAGE, KERNEL, (3,), (1, 1, 3, 16)], [(2, 3, 4), (3, 5, 4, 6), (2, 5, 6)]
+SHIFTED = GRIDS | {"shifts": np.arange(3)}
+PRIMARY, ROUTING = [(2, 1, 1, 3), KERNEL, (3,), (1, 1, 3, 16)], [(2, 3, 4), (3, 5, 4, 6), (2, 5, 6)]
 # The shapes of a sound call's operands and results, and its attributes.
 HANDLERS = {
     "convolve": (
@@ -364,8 +365,8 @@ HANDLERS = {
     "epilogue": ([IMAGE, (3,), (3,), (6,)], [IMAGE], {"relu": False}),
     "channel_sums": (3 * [IMAGE], [(2, 1, 2, 3), IMAGE], {}),
     "few_rows": ([(3, 2), (3, 2), (5, 4), (1, 3, 2, 32)], [(5, 6)], {}),
-    "dense_primary": ([*PRIMARY, *ONE], [(2, 16)], GRIDS),
-    "dense_primary_gradients": ([*PRIMARY, (2, 16), *ONE], PRIMARY[1:], GRIDS),
+    "dense_primary": ([*PRIMARY, *ONE], [(2, 16)], SHIFTED),
+    "dense_primary_gradients": ([*PRIMARY, (2, 16), *ONE], PRIMARY[1:], SHIFTED),
     "sum_votes": (ROUTING, ROUTING[2:], {}),
     "sum_votes_gradients": ([*ROUTING, (2, 5, 6)], ROUTING, {}),
 }
@@ -386,6 +387,17 @@ def test_every_handler_refuses_an_array_that_does_not_fit_the_others(name):
         if shape not in ((), (1, 1)):
             with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="hyperjax kernel"):
                 call([*sound[:index], (shape[0] + 1, *shape[1:]), *sound[index + 1 :]])
+
+
+@needs_kernels
+@pytest.mark.parametrize("shifts", [[0, 1], [0, 1, 3], [-1, 0, 1]])
+def test_primary_capsules_refuse_shifts_that_leave_the_image(shifts):
+    given, results, _ = HANDLERS["dense_primary"]
+    arrays = [np.ones(shape) for shape in given]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="needs a shift"):
+        jax.device_get(
+            library.call("dense_primary", results, arrays, **GRIDS, shifts=np.array(shifts))
+        )
 
 
 @needs_kernels

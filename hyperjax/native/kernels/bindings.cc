@@ -319,34 +319,41 @@ void run_few_rows(const Threads& threads, Array<2> source_algebra, Array<2> targ
                     checked("the target", target, {layer.rows}));
 }
 
-Primary read_primary(Array<5> images, Array<5> kernel, Array<1> bias, Array<4> dense,
-                     const Layouts& layouts) {
-  const Index features = size(kernel, 4);
+Primary read_primary(Array<4> images, Array<5> kernel, Array<1> bias, Array<4> dense,
+                     Integers shifts, const Layouts& layouts) {
+  const Index batch = size(images, 0), channels = size(images, 3), features = size(kernel, 4);
+  const Index row_size = size(images, 2) * channels;
   const float *pixels = checked("the source", images), *taps = checked("the kernel", kernel);
   const float* matrix = checked("the matrix", dense, {kAny, kAny, features});
-  const std::int64_t map[] = {size(images, 0), 1, size(dense, 0), size(dense, 1), features};
-  Primary stage{layouts.fastest({images.dimensions(), Integers(map, 5), kernel}),
-                size(dense, 3),
-                pixels,
-                taps,
-                checked("the bias", bias, {features}),
-                matrix};
+  const std::int64_t map[] = {batch, 1, size(dense, 0), size(dense, 1), features};
+  const std::int64_t folded[] = {batch, 1, map[2] + size(kernel, 1) - 1,
+                                 map[3] + size(kernel, 2) - 1, size(kernel, 3)};
+  Primary stage{
+      layouts.fastest({Integers(folded, 5), Integers(map, 5), kernel}),
+      size(dense, 3),
+      {pixels, size(images, 1) * row_size, row_size, channels, {shifts.begin(), shifts.end()}},
+      taps,
+      checked("the bias", bias, {features}),
+      matrix};
   if (const char* mismatch = stage.mismatch()) throw std::invalid_argument(mismatch);
   return stage;
 }
 
-void run_dense_primary(const Threads& threads, Array<5> images, Array<5> kernel, Array<1> bias,
+void run_dense_primary(const Threads& threads, Array<4> images, Array<5> kernel, Array<1> bias,
                        Array<4> dense, Result<2> result, ffi::RemainingArgs matrices,
-                       Integers grids, Integers windows) {
-  const Primary stage = read_primary(images, kernel, bias, dense, {matrices, grids, windows});
+                       Integers grids, Integers windows, Integers shifts) {
+  const Primary stage =
+      read_primary(images, kernel, bias, dense, shifts, {matrices, grids, windows});
   dense_primary(threads, stage, checked("the result", result, {size(images, 0), stage.outputs}));
 }
 
-void run_dense_primary_gradients(const Threads& threads, Array<5> images, Array<5> kernel,
+void run_dense_primary_gradients(const Threads& threads, Array<4> images, Array<5> kernel,
                                  Array<1> bias, Array<4> dense, Array<2> of_result,
                                  Result<5> of_kernel, Result<1> of_bias, Result<4> of_dense,
-                                 ffi::RemainingArgs matrices, Integers grids, Integers windows) {
-  const Primary stage = read_primary(images, kernel, bias, dense, {matrices, grids, windows});
+                                 ffi::RemainingArgs matrices, Integers grids, Integers windows,
+                                 Integers shifts) {
+  const Primary stage =
+      read_primary(images, kernel, bias, dense, shifts, {matrices, grids, windows});
   const Integers d = dense.dimensions();
   dense_primary_gradients(threads, stage,
                           checked("the gradient", of_result, {size(images, 0), stage.outputs}),
@@ -447,16 +454,18 @@ HYPERJAX_HANDLER(groups_kernel_gradient,
 HYPERJAX_HANDLER(epilogue, arguments<5, 1, 1, 1>().Ret<Array<5>>().Attr<bool>("relu"));
 HYPERJAX_HANDLER(channel_sums, arguments<5, 5, 5>().Ret<Array<4>>().OptionalRet<Array<5>>());
 HYPERJAX_HANDLER(few_rows, arguments<2, 2, 2, 4>().Ret<Array<2>>());
-HYPERJAX_HANDLER(dense_primary, with_layouts(arguments<5, 5, 1, 4>().Ret<Array<2>>()));
+HYPERJAX_HANDLER(dense_primary,
+                 with_layouts(arguments<4, 5, 1, 4>().Ret<Array<2>>()).Attr<Integers>("shifts"));
 HYPERJAX_HANDLER(
     dense_primary_gradients,
-    with_layouts(arguments<5, 5, 1, 4, 2>().Ret<Array<5>>().Ret<Array<1>>().Ret<Array<4>>()));
+    with_layouts(arguments<4, 5, 1, 4, 2>().Ret<Array<5>>().Ret<Array<1>>().Ret<Array<4>>())
+        .Attr<Integers>("shifts"));
 HYPERJAX_HANDLER(sum_votes, arguments<3, 4, 3>().Ret<Array<3>>());
 HYPERJAX_HANDLER(sum_votes_gradients,
                  arguments<3, 4, 3, 3>().Ret<Array<3>>().Ret<Array<4>>().Ret<Array<3>>());
 
 // Goes up, as does `_INTERFACE` in library.py, whenever the arguments of a kernel change.
-HYPERJAX_EXPORT int hyperjax_interface() { return 4; }
+HYPERJAX_EXPORT int hyperjax_interface() { return 5; }
 
 // Whether a matrix has a loop of its own, for the test that holds usual.h to layout.py.
 HYPERJAX_EXPORT int hyperjax_is_unrolled(const float* matrix, int rows, int columns) {

@@ -32,12 +32,15 @@ class Features {
       : stage_(stage),
         from_(stage.convolution.source),
         to_(stage.convolution.target),
+        tile_(from_),
         matrices_(matrices),
         inputs_{nullptr, staggered(kGroup * from_.channels + kLanes)},
         line_{scratch.take(std::max(to_.down.outputs(), to_.across.inputs()) * kPointSize),
               kPointSize},
         half_(scratch.take(to_.down.inputs() * to_.across.outputs() * kPointSize)),
-        work_(scratch.take(from_.work_size())) {
+        work_(scratch.take(from_.work_size())),
+        folded_(scratch.take(from_.grids[1].span * from_.grids[2].span * from_.channels)) {
+    tile_.batch = 1;
     inputs_.first = scratch.take(from_.points() * inputs_.stride);
   }
 
@@ -51,10 +54,23 @@ class Features {
   }
 
   void gather(Index place, Range images) {
+    const Unfolded& given = stage_.images;
+    const Grid &down = from_.grids[1], &across = from_.grids[2];
+    const auto [plane, row, column] = from_.coordinates(place);
+    const Range ys = down.slots(row), xs = across.slots(column);
+    tile_.grids[1] = {down.span, ys, down.span};
+    tile_.grids[2] = {across.span, xs, across.span};
     for (Index i = 0; i < images.size(); ++i) {
-      const Index tile = (images.begin + i) * from_.in_image() + place;
-      from_.gather(stage_.images, {tile, tile + 1},
-                   {inputs_.first + i * from_.channels, inputs_.stride}, work_);
+      const float* image = given.values + (images.begin + i) * given.image_size;
+      for (Index y = ys.begin; y < ys.end; ++y) {
+        const float* line = image + down.pixel(row, y) * given.row_size;
+        for (Index x = xs.begin; x < xs.end; ++x) {
+          const float* pixel = line + across.pixel(column, x) * given.pixel_size;
+          float* to = folded_ + (y * across.span + x) * from_.channels;
+          for (const Index shift : given.shifts) *to++ = pixel[shift];
+        }
+      }
+      tile_.gather(folded_, {0, 1}, {inputs_.first + i * from_.channels, inputs_.stride}, work_);
     }
   }
 
@@ -102,9 +118,10 @@ class Features {
  private:
   const Primary& stage_;
   const Tiles &from_, &to_;
+  Tiles tile_;  // One tile of the source, as an image of its own in `folded_`.
   const float* matrices_;
   Rows<float> inputs_, line_;
-  float *half_, *work_;
+  float *half_, *work_, *folded_;
 };
 
 // Calls visit(place, images, panel) for all of one part's places, with their tiles gathered.
@@ -181,6 +198,15 @@ const char* Primary::mismatch() const {
   if (!convolution.target.is_partition()) return "the feature map's tiles must not overlap";
   if (convolution.target.grids[0].span != 1 || convolution.target.grids[0].tiles != 1) {
     return "the feature map must be flat";
+  }
+  const auto& [depth, down, across] = convolution.source.grids;
+  const Index last = (down.size - 1) * images.row_size + (across.size - 1) * images.pixel_size;
+  const auto is_outside = [&](Index shift) {
+    return shift < 0 || last + shift >= images.image_size;
+  };
+  if (depth.size != 1 || static_cast<Index>(images.shifts.size()) != convolution.source.channels ||
+      std::any_of(images.shifts.begin(), images.shifts.end(), is_outside)) {
+    return "each channel needs a shift that stays within a flat image";
   }
   if (outputs <= 0 || outputs % kLine) return "the outputs must fill whole cache lines";
   return convolution.mismatch();

@@ -2,15 +2,25 @@
 // map in memory.
 #pragma once
 
+#include <vector>
+
 #include "convolution.h"
 #include "threads.h"
 
 namespace hyperjax {
 
+// Images that are read as if folding.py had copied them, which would take six times their memory.
+// A folded pixel's channel c lies shifts[c] floats after the start of the pixel in the same place.
+struct Unfolded {
+  const float* values;
+  Index image_size, row_size, pixel_size;
+  std::vector<Index> shifts;
+};
+
 struct Primary {
   Convolution convolution;  // Of real numbers, to the feature map.
   Index outputs;            // A multiple of kLine.
-  const float* images;
+  Unfolded images;
   const float* kernel;
   const float* bias;
   const float* dense;  // (height, width, features, outputs)
