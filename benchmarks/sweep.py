@@ -1,6 +1,6 @@
 """Times a few hundred ordinary layers beside PyTorch's real ones, to find any that is slow.
 
-python -m benchmarks.sweep                  all of them: about twenty minutes
+python -m benchmarks.sweep                  all of them: about ten minutes
 python -m benchmarks.sweep groups= rank=3   those whose description holds one of these
 """
 
