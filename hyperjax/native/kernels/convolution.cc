@@ -71,42 +71,110 @@ void convolve_sharing_filters(const Threads& threads, const Convolution& conv, I
   });
 }
 
-void multiply_shared_tiles(const Threads& threads, const Convolution& conv, Index count,
-                           const SharedOperands& inputs, const float* packed,
-                           const SharedOperands& outputs) {
-  const Filters& filters = conv.filters;
-  const Index width = filters.across.outputs(), panels = conv.target.panels();
+// One thread's products of `count` shared tiles with blocks of the filters.
+class BlockMultiplier {
+ public:
+  BlockMultiplier(const Convolution& conv, Index count, const SharedOperands& inputs,
+                  const SharedOperands& outputs, Scratch& scratch)
+      : conv_(conv),
+        count_(count),
+        inputs_(inputs),
+        outputs_(outputs),
+        transform_(conv.filters, scratch),
+        matrices_{scratch.take(conv.filters.across.outputs() * kMatrix), kMatrix} {}
+
+  // Input panels must come in order. Calls between() at each point.
+  template <class Between>
+  void add(Filters::Block block, const float* taps, Between between) {
+    const auto [product, output, input] = block;
+    const Sizes sizes{count_, conv_.source.panel_width(input), conv_.target.panel_width(output)};
+    const Rows<float> left = inputs_.at(input, product), results = outputs_.at(output, product);
+    const Index width = conv_.filters.across.outputs();
+    transform_.load(taps, sizes.depth);
+    for (Index point = 0; point < conv_.filters.points(); ++point) {
+      between();
+      if (point % width == 0) transform_.write_row(point / width, sizes.depth, matrices_);
+      matmul(sizes, {left[point], kPanel}, {matrices_[point % width], kPanel},
+             {results[point], kPanel}, input ? Write::kAdd : Write::kSet,
+             {left[point + 1], results[point + 1]});
+    }
+  }
+
+ private:
+  const Convolution& conv_;
+  Index count_;
+  const SharedOperands &inputs_, &outputs_;
+  BlockTransform transform_;
+  Rows<float> matrices_;
+};
+
+void multiply_packed(const Threads& threads, const Convolution& conv, Index count,
+                     const SharedOperands& inputs, const float* packed,
+                     const SharedOperands& outputs) {
+  const Index panels = conv.target.panels();
   threads.for_each(conv.target.products() * panels, [&](Index task) {
-    const Index product = task / panels, output = task % panels;
-    Scratch& scratch = Scratch::for_task();
-    BlockTransform transform(filters, scratch);
-    const Rows<float> matrices{scratch.take(width * kMatrix), kMatrix};
-    const Rows<float> results = outputs.at(output, product);
+    BlockMultiplier multiplier(conv, count, inputs, outputs, Scratch::for_task());
     for (Index input = 0; input < conv.source.panels(); ++input) {
-      const Sizes sizes{count, conv.source.panel_width(input), conv.target.panel_width(output)};
-      const Rows<float> left = inputs.at(input, product);
-      transform.load(packed + filters.offset({product, output, input}), sizes.depth);
-      for (Index point = 0; point < filters.points(); ++point) {
-        if (point % width == 0) transform.write_row(point / width, sizes.depth, matrices);
-        matmul(sizes, {left[point], kPanel}, {matrices[point % width], kPanel},
-               {results[point], kPanel}, input ? Write::kAdd : Write::kSet,
-               {left[point + 1], results[point + 1]});
+      const Filters::Block block{task / panels, task % panels, input};
+      multiplier.add(block, packed + conv.filters.offset(block), [] {});
+    }
+  });
+}
+
+// With a few tiles, sending the packed kernel through memory would be a quarter of the work. Here a
+// task packs its own panels, and so takes all their products. The bits are `multiply_packed`'s.
+void multiply_unpacked(const Threads& threads, const Convolution& conv, Index count,
+                       const SharedOperands& inputs, const float* kernel,
+                       const SharedOperands& outputs) {
+  const Filters& filters = conv.filters;
+  const Index products = conv.target.products(), size = filters.taps() * kMatrix;
+  const Index rows = filters.algebra.inputs() * filters.taps() * kPanel;
+  const Index rows_at_point = divide_up(rows, products * filters.points());
+  threads.for_each(conv.target.panels(), [&](Index output) {
+    Scratch& scratch = Scratch::for_task();
+    BlockMultiplier multiplier(conv, count, inputs, outputs, scratch);
+    const Rows<float> blocks{scratch.take(products * size), size};
+    for (Index input = 0; input < conv.source.panels(); ++input) {
+      filters.pack_panels(kernel, output, input, blocks);
+      // After its last panel, a thread is likely to take the task that the others leave it.
+      const Index next = input + 1 < conv.source.panels() ? (input + 1) * filters.outputs + output
+                                                          : output + threads.count;
+      Index row = 0;
+      const auto prefetch = [&] {
+        for (const Index end = std::min(row + rows_at_point, rows); row < end; ++row) {
+          const Index stored_row = row / kPanel * filters.inputs + row % kPanel;
+          const float* first = kernel + next * kPanel + stored_row * filters.outputs;
+          for (Index i = 0; i < kPanel; i += kLine) __builtin_prefetch(first + i, 0, 2);
+        }
+      };
+      for (Index product = 0; product < products; ++product) {
+        multiplier.add({product, output, input}, blocks[product], prefetch);
       }
     }
   });
+}
+
+// Whether all of a panel's products fit in the cache, and so few tasks keep the threads busy.
+bool gains_unpacked(const Threads& threads, const Convolution& conv) {
+  const Tiles& to = conv.target;
+  return conv.filters.is_read_by_panels() &&
+         to.products() * std::max(to.count(), conv.filters.taps()) <= kMostSharedTiles &&
+         4 * round_up(to.panels(), std::max<Index>(1, threads.count)) <= 5 * to.panels();
 }
 
 void convolve_sharing_tiles(const Threads& threads, const Convolution& conv, Index capacity,
                             const float* source, const float* kernel, const Epilogue& epilogue,
                             float* target) {
   const auto scratch = Scratch::for_call();
-  float* packed = scratch->take(conv.filters.packed_size());
-  conv.filters.pack(threads, kernel, packed);
+  float* packed =
+      gains_unpacked(threads, conv) ? nullptr : scratch->take(conv.filters.packed_size());
+  if (packed) conv.filters.pack(threads, kernel, packed);
+  const auto multiply = packed ? multiply_packed : multiply_unpacked;
   const SharedOperands inputs(conv.source, capacity, *scratch);
   const SharedOperands outputs(conv.target, capacity, *scratch);
   for_each_part(conv.target.count(), capacity, [&](Index first, Index count) {
     inputs.gather(threads, source, {first, first + count});
-    multiply_shared_tiles(threads, conv, count, inputs, packed, outputs);
+    multiply(threads, conv, count, inputs, packed ? packed : kernel, outputs);
     outputs.scatter(threads, {first, first + count}, target, epilogue);
   });
 }

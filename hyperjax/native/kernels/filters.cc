@@ -102,6 +102,19 @@ void Filters::pack(const Threads& threads, const float* kernel, float* packed) c
   });
 }
 
+void Filters::pack_panels(const float* kernel, Index output, Index input,
+                          const Rows<float>& blocks) const {
+  assert(kernel && is_read_by_panels() && output < output_panels() && input < input_panels());
+  const Index depth = std::min(kPanel, inputs - input * kPanel), tap_size = inputs * outputs;
+  const float* first = kernel + (input * outputs + output) * kPanel;
+  for (Index tap = 0; tap < taps(); ++tap) {
+    for (Index lane = 0; lane < std::min(kPanel, outputs - output * kPanel); lane += kLanes) {
+      combine_spaced(algebra.forward, {first + tap * tap_size + lane, taps() * tap_size}, outputs,
+                     {blocks.first + tap * kMatrix + lane, blocks.stride}, kPanel, depth);
+    }
+  }
+}
+
 void Filters::unpack(const Threads& threads, const float* packed, Index parts,
                      KernelGradient gradient) const {
   assert(packed && parts > 0 && !transposed);

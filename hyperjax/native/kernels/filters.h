@@ -56,6 +56,10 @@ struct Filters {
   }
 
   void pack(const Threads& threads, const float* kernel, float* packed) const;
+  // The same for one pair of panels, to a block of (tap, matrix) for each product. It needs a
+  // kernel that `is_read_by_panels`.
+  void pack_panels(const float* kernel, Index output, Index input, const Rows<float>& blocks) const;
+  bool is_read_by_panels() const { return !transposed && !rule && outputs % kLanes == 0; }
   // Writes the sum of `parts` packed kernels, in their order.
   void unpack(const Threads& threads, const float* packed, Index parts,
               KernelGradient gradient) const;
