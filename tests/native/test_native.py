@@ -406,7 +406,7 @@ def test_primary_capsules_refuse_shifts_that_leave_the_image(shifts):
 def test_a_failed_allocation_is_an_error():
     script = """
 import resource, jax, jax.numpy as jnp, hyperjax as hj
-layer, x = hj.QuaternionConv(4096, (3, 3), method="native"), jnp.ones((1, 4, 4, 4096))
+layer, x = hj.QuaternionConv(4096, (3, 3), method="native"), jnp.ones((32, 4, 4, 4096))
 variables = {"params": {"kernel": jnp.ones((4, 3, 3, 1024, 1024)), "bias": jnp.ones(4096)}}
 run = jax.jit(layer.apply).lower(jax.block_until_ready(variables), x).compile()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -421,7 +421,7 @@ print(run(variables, x).shape)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Out of memory in a hyperjax kernel" in result.stdout, result.stderr
-    assert result.stdout.endswith("(1, 4, 4, 4096)\n")
+    assert result.stdout.endswith("(32, 4, 4, 4096)\n")
 
 
 @pytest.fixture
