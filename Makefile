@@ -13,13 +13,16 @@ QUICK_TESTS := tests/layers/test_properties.py tests/capsules/test_routing.py \
 	$(addprefix tests/native/test_native.py::test_, each_instruction_set_equals_float64 random_layers) \
 	tests/training/test_storage.py::test_a_renamed_run_resumes
 
+GPU_TESTS := $(addprefix tests/, layers capsules sequences models/test_behaviour.py training/test_steps.py) \
+	$(addprefix tests/ops/test_, backends.py learned_rules.py autotuning.py locality.py extreme_shapes.py)
+
 KERNELS := hyperjax/native/kernels
 CHECK_SOURCES := tests/native/check_kernels.cc $(filter-out %/bindings.cc,$(wildcard $(KERNELS)/*.cc))
 CHECK_FLAGS := -std=c++17 -Wall -Wextra -Werror -pthread -I$(KERNELS) $(CHECK_SOURCES)
 ARM_CXX ?= aarch64-linux-gnu-g++
 
 .PHONY: quickstart install install-torch test test-quick test-slow test-newest test-sanitized test-races
-.PHONY: test-arm lint docs bench gpu-compile gpu-check
+.PHONY: test-arm test-gpu lint docs bench gpu-compile gpu-check
 
 quickstart: install
 	$(BIN)/python train.py --config=configs/quickstart.py --workdir=runs/quickstart
@@ -36,6 +39,9 @@ test-quick: install
 
 test-slow: install
 	$(PYTEST) -m slow $(ARGS)
+
+test-gpu: install
+	HYPERJAX_TEST_GPU=1 $(PYTEST) -m "not slow and not cpu_only" $(GPU_TESTS) $(ARGS)
 
 # What a new user gets: the newest Python here, and the packages that pip picks today.
 test-newest:

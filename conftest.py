@@ -11,10 +11,14 @@ import pytest
 import hyperjax as hj
 import hyperjax.data
 
-# Tests simulate devices and call the CPU's kernels, and several workers would not fit on one card.
-# So they and their child processes leave any GPU alone. `make gpu-check` is for that.
-os.environ["JAX_PLATFORMS"] = "cpu"
-jax.config.update("jax_platforms", "cpu")
+# Tests simulate devices and call the CPU's kernels, so they and their child processes leave any GPU
+# alone. `make test-gpu` takes those that suit one there, without TF32's rounding.
+ON_GPU = bool(os.environ.get("HYPERJAX_TEST_GPU"))
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if ON_GPU else "cpu"
+jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+if ON_GPU:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True)

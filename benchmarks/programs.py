@@ -82,7 +82,7 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
     state = jax.tree.map(lambda x: placed(x.shape, x.dtype, devices.replicated()), state)
     seed = placed((), np.int32, devices.replicated())
     train_step = learner.jitted_step()
-    count, parts = steps_per_call(config, shape, "gpu"), config.accumulate
+    count, parts = steps_per_call(config, shape, _STEPS_IN_A_RUN, "gpu"), config.accumulate
     if count > 1:
         train_step = steps.scan_steps(train_step, parts)
     training = train_step.trace(state, batch(count * parts), seed)

@@ -26,7 +26,7 @@ def workload(case: Case, variant: str) -> Workload:
     (model, optimiser, forward), training = parts, case.task == "train"
     model.train(training)
     if variant == "compile":
-        forward = torch.compile(forward)
+        forward = torch.compile(forward, mode="reduce-overhead" if on_gpu else None)  # CUDA graphs.
 
     def run(calls: int) -> None:
         for _ in range(calls):

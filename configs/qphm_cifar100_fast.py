@@ -1,4 +1,6 @@
-"""QPHM-18 on CIFAR-100, in a sixth of its paper's epochs. See docs/results.md.
+"""QPHM-18 on CIFAR-100, in a quarter of its paper's epochs.
+
+With this recipe resnet18 reaches 77.07%, and rphm18 77.03%: see docs/results.md.
 
 python train.py --config=configs/qphm_cifar100_fast.py
 """
@@ -9,10 +11,4 @@ from hyperjax import recipes
 
 
 def get_config() -> ConfigDict:
-    config = recipes.resnet_paper_cifar("qphm18", "tfds:cifar100")
-    config.epochs = 20
-    config.label_smoothing = 0.1
-    config.optimiser.update(name="adamw", learning_rate=1.5e-2, weight_decay=0.05)
-    config.optimiser.no_decay = ("*/bias", "*/scale")
-    config.schedule.warmup_fraction = 0.15
-    return config
+    return recipes.resnet_fast("qphm18", "tfds:cifar100", epochs=30)

@@ -1,4 +1,4 @@
-"""QPHM-18 on CIFAR-10, in a quarter of its paper's epochs. See docs/results.md.
+"""QPHM-18 on CIFAR-10, in a third of its paper's epochs. It reaches 94.68%: see docs/results.md.
 
 python train.py --config=configs/qphm_cifar10_fast.py
 """
@@ -9,8 +9,4 @@ from hyperjax import recipes
 
 
 def get_config() -> ConfigDict:
-    config = recipes.resnet_paper_cifar("qphm18", "tfds:cifar10")
-    config.epochs = 30
-    config.optimiser.weight_decay = 5e-4
-    config.schedule.warmup_fraction = 0.15
-    return config
+    return recipes.resnet_fast("qphm18", "tfds:cifar10", epochs=40)

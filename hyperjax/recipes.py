@@ -5,7 +5,14 @@ from ml_collections import ConfigDict
 
 from hyperjax.training.config import defaults
 
-__all__ = ["base", "capsule_fast", "capsule_paper", "resnet_paper", "resnet_paper_cifar"]
+__all__ = [
+    "base",
+    "capsule_fast",
+    "capsule_paper",
+    "resnet_fast",
+    "resnet_paper",
+    "resnet_paper_cifar",
+]
 
 
 def base(model: str = "qcn", source: str = "sample") -> ConfigDict:
@@ -80,4 +87,21 @@ def resnet_paper_cifar(model: str, source: str) -> ConfigDict:
     config = resnet_paper(model, source)
     config.data.update(pad_crop=4, flip=0.5, statistics_of=source)
     config.data.update(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
+    return config
+
+
+def resnet_fast(model: str, source: str, epochs: int) -> ConfigDict:
+    """A ResNet for CIFAR in few epochs: Muon, in bfloat16, on all the training data.
+
+    There is no validation split. To tune, set ``data.validation_fraction``.
+
+    >>> from hyperjax import recipes
+    >>> recipes.resnet_fast("vphm18", "tfds:cifar10", epochs=40).optimiser.name
+    'muon'
+    """
+    config = resnet_paper_cifar(model, source)
+    config.update(epochs=epochs, batch_size=500, dtype="bfloat16", label_smoothing=0.1)
+    config.optimiser.update(name="muon", learning_rate=0.02, weight_decay=0.2)
+    config.schedule.update(name="linear", warmup_fraction=0.1, least_warmup_steps=0)
+    config.data.update(erase=12, validation_fraction=0.0)
     return config

@@ -4,7 +4,7 @@ They have no weights to prepare, so each is a function. Any method but "block" t
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,12 @@ def dense_primary(method: str, precision: lax.PrecisionLike, *operands: jax.Arra
         method = autotuning.choose(benchmark._replace(needs_input_gradient=False))
     if is_native(method, images.dtype):
         return native.dense_primary(*operands, precision=precision)
-    return _by_method(method, precision, _row_by_row, capsules.dense_primary, *operands)
+    require_method(method)
+    whole = functools.partial(capsules.dense_primary, precision=precision)
+    by_rows = functools.partial(_row_by_row, precision=precision)
+    if method in AUTOMATIC:
+        return lax.platform_dependent(*operands, cpu=by_rows, default=whole)
+    return whole(*operands) if method == "block" else by_rows(*operands)
 
 
 def routed(
@@ -85,22 +90,8 @@ def transposed_convolutions(
         method = autotuning.choose(
             autotuning.Benchmark(layer, ["block", "matmul"], compute, operands, precision)
         )
-    return _by_method(method, precision, composed, _one_by_one, x, layers)
-
-
-def _by_method(
-    method: str,
-    precision: lax.PrecisionLike,
-    fast: Callable[..., Any],
-    plain: Callable[..., Any],
-    *operands: Any,
-) -> jax.Array:
-    """Unless it is forced, ``fast`` is for CPUs alone."""
     require_method(method)
-    fast, plain = (functools.partial(each, precision=precision) for each in (fast, plain))
-    if method in AUTOMATIC:
-        return lax.platform_dependent(*operands, cpu=fast, default=plain)
-    return plain(*operands) if method == "block" else fast(*operands)
+    return (_one_by_one if method == "block" else composed)(x, layers, precision=precision)
 
 
 @functools.partial(jax.jit, static_argnames="precision")

@@ -209,7 +209,7 @@ def primary_axes(images: jax.Array, kernel: jax.Array) -> tuple[Axis, Axis]:
 
 @jax.custom_jvp
 def _relu(x: jax.Array) -> jax.Array:
-    """ReLU whose derivative reads the result. Nothing else needs ``x``, so cuDNN absorbs it."""
+    """ReLU whose derivative reads the result. Nothing else needs ``x``, so it is never stored."""
     return jnp.maximum(x, 0)
 
 

@@ -1,4 +1,4 @@
-"""The same convolution in shapes that suit cuDNN. `make gpu-compile` shows what each one saves."""
+"""The same convolution in shapes that suit cuDNN and the tensor cores. See docs/gpu.md."""
 
 import functools
 import itertools
@@ -17,15 +17,20 @@ Convolve = Callable[..., jax.Array]
 _ALIGNMENT = 16
 # With fewer channels, padding would add much of the work.
 _LEAST_CHANNELS = 32
+# cuDNN has only slow kernels for so few channels as an image has.
+_MOST_IMAGE_CHANNELS = 4
 
 
 def arranged(convolve: Convolve, kernel: jax.Array, geometry: Geometry) -> Convolve | None:
     """A function of ``(x, kernel)`` with the values of ``convolve``, or None if that is as good."""
-    if not (geometry.axes and geometry.is_plain) or geometry.is_symbolic:
+    if not (geometry.axes and geometry.is_plain) or geometry.is_symbolic or 0 in geometry.outputs:
         return None
     if _is_wider_than_its_output(geometry):
         return functools.partial(_by_phases, convolve, geometry=geometry)
-    if any(_missing(channels, kernel) for channels in kernel.shape[-2:]):
+    inputs, outputs = kernel.shape[-2:]
+    if inputs <= _MOST_IMAGE_CHANNELS and inputs * geometry.taps <= outputs:
+        return functools.partial(_by_patches, convolve, geometry=geometry)
+    if _missing(inputs, kernel) or _missing(outputs, kernel):
         return functools.partial(_aligned, convolve, geometry=geometry)
     return None
 
@@ -43,6 +48,24 @@ def _aligned(convolve: Convolve, x: jax.Array, kernel: jax.Array, geometry: Geom
     x = jnp.pad(x, [(0, 0), *window, inputs])
     y = convolve(x, jnp.pad(kernel, [*window, inputs, outputs]), geometry=geometry)
     return y[..., : kernel.shape[-1]]
+
+
+def _by_patches(
+    convolve: Convolve, x: jax.Array, kernel: jax.Array, geometry: Geometry
+) -> jax.Array:
+    """One matrix product whose rows are the windows. They take no more memory than its result."""
+    x = lax.pad(
+        x, x.dtype.type(0), [(0, 0, 0), *((*a.padding, 0) for a in geometry.axes), (0, 0, 0)]
+    )
+    for index, axis in reversed(list(enumerate(geometry.axes, 1))):
+        span = (axis.outputs - 1) * axis.stride + 1
+        taps = [lax.slice_in_dim(x, t, t + span, axis.stride, index) for t in range(axis.window)]
+        x = jnp.concatenate(taps, -1)
+    matrix = lax.collapse(kernel, 0, -1)
+    zeros, whole = (0, _missing(len(matrix), kernel)), [(0, 0)] * (x.ndim - 1)
+    # Written once, the patches serve the kernel's gradient too.
+    patches = lax.optimization_barrier(jnp.pad(x, [*whole, zeros]))
+    return convolve(patches, jnp.pad(matrix, [zeros, (0, 0)]), geometry=Geometry())
 
 
 def _is_wider_than_its_output(geometry: Geometry) -> bool:

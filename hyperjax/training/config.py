@@ -70,16 +70,16 @@ class OptimiserConfig(schema.Section):
     """``config.optimiser``.
 
     Attributes:
-        name: adam, adamw or sgd.
+        name: adam, adamw, muon or sgd.
         learning_rate: The schedule's peak.
-        momentum: Nesterov momentum for SGD, and β₁ for Adam.
-        weight_decay: Added to the gradient, or decoupled in adamw.
+        momentum: Nesterov momentum for SGD and Muon, and β₁ for Adam.
+        weight_decay: Added to the gradient, or decoupled in adamw and, for kernels alone, in muon.
         no_decay: Patterns of the parameters that get no weight decay.
         clip_norm: Clips the gradient to this global norm; 0 for none.
     """
 
     prefix = "optimiser."
-    name: Literal["adam", "adamw", "sgd", "own"] = "adam"
+    name: Literal["adam", "adamw", "muon", "sgd", "own"] = "adam"
     learning_rate: Positive = 1e-3
     momentum: Fraction = 0.9
     weight_decay: NotNegative = 0.0

@@ -21,7 +21,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from hyperjax import data
 from hyperjax.errors import UserError
 from hyperjax.training import devices, optimisation, steps
-from hyperjax.training.checkpoints import Checkpoint, History, validation_score
+from hyperjax.training.checkpoints import Checkpoint, History, best_step, validation_score
 from hyperjax.training.config import Config
 from hyperjax.training.evaluation import evaluate
 from hyperjax.training.probes import ModelProbe
@@ -33,6 +33,8 @@ log = logging.getLogger("hyperjax")
 _CALLS_AHEAD = 2
 # Unless told otherwise, an accelerator takes this many steps a call, or as many as hold this much.
 _MOST_STEPS_IN_A_CALL, _MOST_VALUES_IN_A_CALL = 16, 2**26
+# An accelerator can train an epoch sooner than its checkpoint is written, and would wait for that.
+_SECONDS_BETWEEN_EPOCH_SAVES = 20
 # Several processes agree on whether to save or stop only this often, as it makes them wait.
 _STEPS_BETWEEN_VOTES = 20
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
@@ -43,14 +45,20 @@ def epoch_steps(config: Config, dataset: data.Dataset) -> int:
     return math.ceil(len(dataset.train) / config.batch_size)
 
 
-def steps_per_call(config: Config, shape: tuple[int, ...], platform: str) -> int:
-    """The key's value or, where that is 0, what suits the device and examples of ``shape``."""
+def steps_per_call(config: Config, shape: tuple[int, ...], steps: int, platform: str) -> int:
+    """The key's value or what suits the device, examples of ``shape`` and an epoch of ``steps``."""
     if platform == "cpu":  # Its convolution is slow in a loop, and unrolling compiles every step.
         return 1
     if config.steps_per_call:
         return config.steps_per_call
     fitting = _MOST_VALUES_IN_A_CALL // (config.batch_size * math.prod(shape))
-    return min(max(fitting, 1), _MOST_STEPS_IN_A_CALL)
+    most = min(max(fitting, 1), _MOST_STEPS_IN_A_CALL)
+    # Steps that are left over need a second program, which takes as long again to compile.
+    return next((count for count in range(most, most // 2, -1) if steps % count == 0), most)
+
+
+def seconds_between_epoch_saves(config: Config, platform: str) -> float:
+    return 0 if platform == "cpu" else min(config.checkpoint_seconds, _SECONDS_BETWEEN_EPOCH_SAVES)
 
 
 class Loop:
@@ -81,7 +89,8 @@ class Loop:
         self.learner = steps.Learner.of(config, run.preprocessing, counts, self.total_steps)
         self.train_step = self.learner.jitted_step()
         self.train_steps = steps.scan_steps(self.train_step, config.accumulate)
-        self.call_steps = steps_per_call(config, run.preprocessing.shape, jax.default_backend())
+        shape, platform = run.preprocessing.shape, jax.default_backend()
+        self.call_steps = steps_per_call(config, shape, self.epoch_steps, platform)
         self.compiled_lengths: set[int] = set()
 
         self.seed = devices.replicate(np.int32(config.seed))
@@ -96,7 +105,9 @@ class Loop:
 
         # The first step, the losses and the images of each call that the devices may still be in.
         self.pending: collections.deque[tuple[int, jax.Array, int]] = collections.deque()
-        self.last_save = time.monotonic()
+        self.epoch_save_seconds = seconds_between_epoch_saves(config, platform)
+        self.last_save, self.saved_step = time.monotonic(), self.step
+        self.unsaved_best: Checkpoint | None = None
         self.saving: Future[None] | None = None
 
     def run(self) -> History:
@@ -111,6 +122,8 @@ class Loop:
             self.writer = stack.enter_context(ThreadPoolExecutor(1))
             while self.step < self.total_steps and not self._is_out_of_patience():
                 self._epoch()
+            if self.saved_step < self.step:
+                self._save()
             self._finish_saving()
         if received := devices.largest(max(self.signals, default=0))[0]:
             _stop(received)
@@ -149,10 +162,12 @@ class Loop:
             self._call(call_rows, raw)
             self._read_losses(_CALLS_AHEAD)
             if self.step // votes_every > before // votes_every and self.step % self.epoch_steps:
-                self._save_or_stop(due=self._is_save_due())
+                self._save_or_stop(config.checkpoint_seconds)
         self._read_losses(0)
         self._record_epoch(self.meter.per_second())
-        self._save_or_stop(due=True)
+        self._save_or_stop(self.epoch_save_seconds)
+        if self.saved_step < self.step == best_step(self.history):
+            self.unsaved_best = Checkpoint.of(self.state, self.history)
 
     def _calls(self, rows: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, steps.RawBatch]]:
         """Each call's rows, and its batches as one. The last call takes the steps left over."""
@@ -233,13 +248,12 @@ class Loop:
         self.history.append(metrics)
         log.info("Epoch %d: %s", metrics["epoch"], line)
 
-    def _is_save_due(self) -> bool:
-        return time.monotonic() - self.last_save >= self.config.checkpoint_seconds
-
-    def _save_or_stop(self, due: bool) -> None:
+    def _save_or_stop(self, seconds: float) -> None:
+        """Saves if the last save is so many ``seconds`` old."""
         if self.saving and self.saving.done():
             self._finish_saving()
-        save, received = devices.largest(due, max(self.signals, default=0))
+        is_due = time.monotonic() - self.last_save >= seconds
+        save, received = devices.largest(is_due, max(self.signals, default=0))
         if save or received:
             self._save()
         if received:
@@ -252,19 +266,22 @@ class Loop:
         """Copies the state to the host, and writes it while training goes on."""
         self._read_losses(0)
         self._finish_saving()
-        checkpoint = Checkpoint.of(self.state, self.history)
-        if not checkpoint.is_finite():
+        checkpoints = [Checkpoint.of(self.state, self.history)]
+        if self.unsaved_best and self.unsaved_best.step == best_step(self.history) != self.step:
+            checkpoints.insert(0, self.unsaved_best)  # First, as the other's history names it.
+        if not all(checkpoint.is_finite() for checkpoint in checkpoints):
             raise self._divergence(f"The weights are not finite at step {self.step}")
         if devices.is_leader():
-            if self.probe:
-                checkpoint = checkpoint._replace(probe=self.probe.measure(checkpoint.variables()))
-            self.saving = self.writer.submit(self._write, checkpoint)
-        self.last_save = time.monotonic()
+            if probe := self.probe:
+                checkpoints = [c._replace(probe=probe.measure(c.variables())) for c in checkpoints]
+            self.saving = self.writer.submit(self._write, checkpoints)
+        self.last_save, self.saved_step, self.unsaved_best = time.monotonic(), self.step, None
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        self.folder.checkpoints.save(checkpoint)
-        self.log_epochs(checkpoint.history[self.logged_epochs :])
-        self.logged_epochs = len(checkpoint.history)
+    def _write(self, checkpoints: list[Checkpoint]) -> None:
+        for checkpoint in checkpoints:
+            self.folder.checkpoints.save(checkpoint)
+            self.log_epochs(checkpoint.history[self.logged_epochs :])
+            self.logged_epochs = len(checkpoint.history)
 
     def _finish_saving(self) -> None:
         """Waits for the writer, and raises what it raised."""

@@ -16,6 +16,8 @@ from hyperjax.weights.patterns import ParamPath, matches, named_leaves
 Optimiser: TypeAlias = optax.GradientTransformation
 _Built: TypeAlias = Optimiser | optax.MultiSteps
 OptimiserLike: TypeAlias = _Built | Callable[[optax.Schedule], _Built]
+# The root mean square of a step of Muon, before the learning rate. It is about that of Adam's.
+_MUON_RMS = 0.2
 
 
 def require_usable(config: Config) -> None:
@@ -96,7 +98,23 @@ def _named(options: OptimiserConfig, schedule: optax.Schedule) -> Optimiser:
         "adam": optax.chain(coupled_decay, optax.adam(schedule, b1=momentum)),
         "sgd": optax.chain(coupled_decay, optax.sgd(schedule, momentum, nesterov=True)),
         "adamw": optax.adamw(schedule, momentum, weight_decay=weight_decay, mask=mask),
+        "muon": optax.contrib.muon(
+            schedule,
+            beta=momentum,
+            adam_b1=momentum,
+            weight_decay=weight_decay,
+            weight_decay_mask=mask,
+            muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, _as_matrix),
+            consistent_rms=_MUON_RMS,
+        ),
     }[options.name]
+
+
+def _as_matrix(path: Any, array: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+    """A kernel maps all its other axes, components too, to its last. None leaves a leaf to Adam."""
+    if jax.tree_util.keystr(path[-1:], simple=True) != "kernel" or array.ndim < 2:
+        return None
+    return optax.contrib.MuonDimensionNumbers(tuple(range(array.ndim - 1)), array.ndim - 1)
 
 
 def _custom(given: OptimiserLike, schedule: optax.Schedule) -> Optimiser:

@@ -149,6 +149,7 @@ def test_misuse_names_the_value(misuse, message):
 
 
 @pytest.mark.parametrize("method", ["block", "native"] if library.in_use() else ["block"])
+@pytest.mark.cpu_only
 def test_batch_norm_takes_the_same_backend_in_linen_and_in_nnx(method):
     x = np.float32([[1, 10], [5, 10]])
     linen, norm = LinenNorm(2, method=method), NNXNorm(2, None, jnp.float32, method, nnx.Rngs(0))

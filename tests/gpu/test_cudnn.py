@@ -16,6 +16,8 @@ from hyperjax.testing import assert_close, random_like
 
 
 def convolve(x, kernel, geometry):
+    if not geometry.axes:
+        return x @ kernel
     space = "HWD"[: len(geometry.axes)]
     strides, padding = zip(*((axis.stride, axis.padding) for axis in geometry.axes), strict=True)
     names = (f"N{space}C", f"{space}IO", f"N{space}C")
@@ -30,6 +32,8 @@ def convolve(x, kernel, geometry):
         ([Axis(16, 7, 2, (-1, 0))], 17, 2),
         ([Axis(4, 3, 2, (1, 1))] * 3, 1, 2),
         ([Axis(5, 3, 1, (1, 1)), Axis(9, 3, 2, (1, 1))], 33, 34),
+        ([Axis(9, 3, 2, (1, -1)), Axis(8, 4, 1, (0, 2))], 3, 36),
+        ([Axis(7, 2, 3)], 1, 2),
     ],
 )
 def test_an_arranged_convolution_has_the_same_values_and_gradients(axes, inputs, outputs):
@@ -54,6 +58,7 @@ def test_an_arranged_convolution_has_the_same_values_and_gradients(axes, inputs,
     [
         (hj.VectormapConv(90, (3, 3)), (4, 4, 90), "3x3x92x92", "3x3x90x90"),
         (hj.VectormapConv(180, (1, 1), dtype="bfloat16"), (4, 4, 90), "1x1x96x184", "1x1x90x180"),
+        (hj.QuaternionConv(36, (3, 3)), (5, 5, 4), "", "3x3x4x36"),
         (hj.QuaternionConv(8, (8, 8), strides=2, padding=0), (20, 20, 4), "4x4x16x8", "8x8x4x8"),
         (
             hj.QuaternionConv(8, (9, 9), strides=2, padding=0),

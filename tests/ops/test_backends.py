@@ -121,6 +121,7 @@ def test_large_maps_get_winograd_and_wide_layers_the_eight_products(monkeypatch)
     assert product.choose("auto", problem(896, 4)).algebra == hj.algebra.QUATERNION
 
 
+@pytest.mark.cpu_only
 def test_a_new_backend_is_one_class_and_one_row(monkeypatch):
     class TapByTap(Block):
         """For 1-D windows with no stride or padding."""

@@ -91,6 +91,7 @@ def test_each_component_is_exact_by_its_own_size(name, way):
 
 @pytest.mark.skipif(not library.usable(), reason="the kernels were not built")
 @pytest.mark.parametrize("name", [name for name in RULES if RULES[name][-1] is not None])
+@pytest.mark.cpu_only
 def test_the_kernels_take_good_factors_and_no_others(name):
     rule, *_, has_factors = RULES[name]
     run = jax.jit(natively, static_argnums=3)
@@ -99,6 +100,7 @@ def test_the_kernels_take_good_factors_and_no_others(name):
 
 
 @pytest.mark.parametrize("n", PRODUCTS)
+@pytest.mark.cpu_only
 def test_a_random_rule_of_any_size_has_factors(n):
     rule = np.float32(np.random.default_rng(n).uniform(-1, 1, (n, n, n)))
     weights, outputs, inputs, is_exact = factorise(rule)

@@ -81,6 +81,7 @@ def test_a_mask_hides_its_taps(kind, kernels):
     assert_blind(function, x, np.s_[:, ~is_earlier], np.s_[:, up_to_now])
 
 
+@pytest.mark.cpu_only  # cuDNN may take an FFT, which rounds across the whole image.
 def test_a_long_window_over_few_channels_keeps_to_its_zero_taps(kernels):
     kernel, x = random_like([np.zeros(s, np.float32) for s in [(4, 7, 7, 1, 8), (4, 12, 12, 4)]])
     kernel = kernel * (np.arange(49) < 24).reshape(7, 7, 1, 1)

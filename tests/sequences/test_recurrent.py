@@ -153,6 +153,7 @@ def test_the_paths_of_wide_layers_give_the_block_kernels_values_and_derivatives(
 
 
 @pytest.mark.skipif(not library.in_use(), reason="needs the native kernels")
+@pytest.mark.cpu_only
 def test_a_wide_loop_takes_its_native_kernel_but_exports_without_it():
     x, model = normal(2, 2, 136), wide("quaternion", "auto")
     variables, apply = {"params": random_params(model, x)}, jax.jit(model.apply)

@@ -26,19 +26,21 @@ def jax_options():
 
 
 @pytest.mark.parametrize(
-    ("given", "side", "platform", "count"),
+    ("given", "side", "epoch", "platform", "count"),
     [
-        (0, 32, "cpu", 1),
-        (1000, 32, "cpu", 1),
-        (7, 32, "gpu", 7),
-        (0, 32, "gpu", 16),
-        (0, 224, "gpu", 4),
-        (0, 999, "tpu", 1),
+        (0, 32, 32, "cpu", 1),
+        (1000, 32, 32, "cpu", 1),
+        (7, 32, 32, "gpu", 7),
+        (0, 32, 32, "gpu", 16),
+        (0, 32, 450, "gpu", 15),
+        (0, 32, 391, "gpu", 16),
+        (0, 224, 32, "gpu", 4),
+        (0, 999, 32, "tpu", 1),
     ],
 )
-def test_only_an_accelerator_takes_several_steps_a_call(given, side, platform, count):
+def test_only_an_accelerator_takes_several_steps_a_call(given, side, epoch, platform, count):
     config = Config(steps_per_call=given, batch_size=100)
-    assert loop.steps_per_call(config, (side, side, 3), platform) == count
+    assert loop.steps_per_call(config, (side, side, 3), epoch, platform) == count
 
 
 def test_a_call_takes_its_batches_in_order():

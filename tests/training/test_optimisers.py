@@ -15,7 +15,7 @@ import hyperjax as hj
 from hyperjax.testing import assert_close
 from hyperjax.training import checkpoints
 from hyperjax.training.config import resolve
-from hyperjax.training.optimisation import make_schedule
+from hyperjax.training.optimisation import make_optimiser, make_schedule
 from tests.data.formats import examples
 from tests.data.refusals import refused
 from tests.training import runs
@@ -159,3 +159,19 @@ def test_a_schedule_may_be_longer_than_int32_holds(name):
 def test_patience_ends_a_billion_epochs():
     keys = {"epochs": 10**9, "patience": 1, "batch_size": 2, "data.validation_fraction": 0.25}
     assert len(train(None, **keys).history) < 10
+
+
+@pytest.mark.parametrize("shape", [(12, 6), (3, 3, 2, 6), (4, 3, 3, 2, 6)])
+def test_muon_orthogonalises_a_kernel_and_decays_nothing_else(shape):
+    keys = {"name": "muon", "learning_rate": 0.1, "weight_decay": 0.5}
+    optimiser = make_optimiser(resolve({"optimiser": keys, "schedule.name": "constant"}), 10)
+    params = {"kernel": np.ones(shape, np.float32), "rule": np.ones((2, 2, 2), np.float32)}
+    slope = np.float32(np.random.default_rng(0).normal(size=shape) * np.arange(1, 7))
+    gradients = {"kernel": slope, "rule": np.zeros((2, 2, 2), np.float32)}
+    updates, _ = optimiser.update(gradients, optimiser.init(params), params)
+    left, _, right = np.linalg.svd(slope.reshape(-1, 6), full_matrices=False)
+    step = (-updates["kernel"] / 0.1 - 0.5).reshape(-1, 6) / (0.2 * len(left) ** 0.5)
+    gains = left.T @ step @ right.T  # Five rounds of Newton-Schulz leave each only near 1.
+    assert np.abs(gains - np.diag(np.diag(gains))).max() < 1e-3
+    assert np.diag(gains) == pytest.approx(1, abs=0.35)
+    assert not updates["rule"].any()

@@ -159,7 +159,7 @@ def test_seven_steps_a_call_give_the_losses_of_one_and_resume_exactly(
     source, tmp_path, capsys, monkeypatch
 ):
     chosen = loop.steps_per_call
-    monkeypatch.setattr(loop, "steps_per_call", lambda *given: chosen(*given[:2], "gpu"))
+    monkeypatch.setattr(loop, "steps_per_call", lambda *given: chosen(*given[:-1], "gpu"))
 
     def train(name, steps):
         small = {
@@ -183,3 +183,16 @@ def test_seven_steps_a_call_give_the_losses_of_one_and_resume_exactly(
     assert capsys.readouterr().err.count("Resuming from step 22") == 2
     assert_same_run(tmp_path / "stopped", tmp_path / "sevens")
     assert_close(runs.metrics(tmp_path / "changed"), runs.metrics(tmp_path / "ones"))
+
+
+@pytest.mark.parametrize("best", [2, 4])
+def test_an_accelerator_saves_few_epochs_but_always_the_best(best, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "seconds_between_epoch_saves", lambda *_: 600)
+    monkeypatch.setattr(checkpoints, "validation_score", lambda epoch: epoch["epoch"] == best)
+    saved, save = [], Checkpoints.save
+    monkeypatch.setattr(Checkpoints, "save", lambda *given: (save(*given), saved.append(given[1])))
+    assert train() == 0
+    assert [c.step for c in saved] == sorted({best * EPOCH_STEPS, 4 * EPOCH_STEPS})
+    assert [int(c.arrays["step"]) for c in saved] == [c.step for c in saved]
+    assert [epoch["epoch"] for epoch in runs.metrics(tmp_path)] == [1, 2, 3, 4]
+    assert hj.load(tmp_path).result["epoch"] == best
