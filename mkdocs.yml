@@ -36,6 +36,7 @@ nav:
   - models.md
   - data.md
   - training.md
+  - tasks.md
   - your-own.md
   - weights.md
   - trained-models.md

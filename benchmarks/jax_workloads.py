@@ -12,9 +12,8 @@ import numpy as np
 import hyperjax as hj
 from benchmarks.cases import LAYER_LEARNING_RATE, LAYERS, Case, Workload
 from hyperjax import data
-from hyperjax.tasks import Classification
 from hyperjax.training import steps
-from hyperjax.training.config import resolve
+from hyperjax.training.config import Config, resolve
 from hyperjax.training.optimisation import make_optimiser
 
 _CLASSES = 10
@@ -38,7 +37,7 @@ def workload(case: Case, variant: str) -> Workload:
     }
     optimiser = make_optimiser(resolve(config), total_steps=10_000)
     options = data.Options(pad_crop=4, flip=0.5) if is_resnet else data.Options()
-    task, preprocessing = Classification(_CLASSES), data.Preprocessing(*shape)
+    task, preprocessing = Config().task_for(_CLASSES), data.Preprocessing(*shape)
     learner = steps.Learner(model, optimiser, task, preprocessing, options)
     state = jax.jit(learner.initial_state)(0)
     images = np.random.default_rng(0).integers(256, size=(case.batch, *shape), dtype=np.uint8)

@@ -33,7 +33,9 @@ def _export(case: Case) -> None:
 
     model, trial = hj.models.create(case.name, _CLASSES, **case.options), _images(case)[:2]
     variables = jax.jit(model.init)(jax.random.key(0), trial)
-    content = onnx_files.to_bytes(export.scores_function(model, variables), trial, {})
+    task = hj.tasks.Classification().fitted(list(map(str, range(_CLASSES))))
+    scores = export.scores_function(model, variables, task.apply_scores)
+    content = onnx_files.to_bytes(scores, [trial], {})
     _file().parent.mkdir(parents=True, exist_ok=True)
     _file().write_bytes(content)
 

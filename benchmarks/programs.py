@@ -63,7 +63,7 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
     # Where the trainer would measure these, any that the compiler cannot drop will do.
     statistics = (options.mean or (0.5,), options.std or (0.3,)) if options.normalise else ()
     preprocessing = data.Preprocessing(*shape, *statistics)
-    learner = steps.Learner.of(config, preprocessing, np.ones(classes, int), _STEPS_IN_A_RUN)
+    learner = steps.Learner.of(config, preprocessing, config.task_for(classes), _STEPS_IN_A_RUN)
 
     mesh = Mesh(np.array(cards[: case.cards]), devices.replicated().mesh.axis_names)
 
@@ -87,7 +87,7 @@ def trace(case: Case, cards: Sequence[Any]) -> dict[str, Steps]:
         train_step = steps.scan_steps(train_step, parts)
     training = train_step.trace(state, batch(count * parts), seed)
     evaluation = steps.eval_step.trace(
-        learner.model, preprocessing, classes, state.variables, batch(1)
+        learner.model, preprocessing, learner.task, state.variables, batch(1)
     )
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
     return {

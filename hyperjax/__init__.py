@@ -46,6 +46,11 @@ from hyperjax.weights.torch_import import from_torch
 if TYPE_CHECKING:
     from hyperjax import data as data
     from hyperjax import nnx as nnx
+    from hyperjax import tasks as tasks
+    from hyperjax.results.compare import compare as compare
+    from hyperjax.results.report import report as report
+    from hyperjax.results.summary import summary as summary
+    from hyperjax.tasks import Task as Task
     from hyperjax.training.run import train as train
     from hyperjax.training.trained import load as load
 
@@ -101,11 +106,20 @@ __all__ = [
     "to_real",
 ]
 
+_LOADED_ON_USE = {
+    "Task": "tasks",
+    "compare": "results.compare",
+    "load": "training.trained",
+    "report": "results.report",
+    "summary": "results.summary",
+    "train": "training.run",
+}
+
 
 def __getattr__(name: str) -> Any:
     # These bring in NNX, Optax, Orbax and Pillow, which users of linen's layers do not need.
-    if name in ("data", "nnx"):
+    if name in ("data", "nnx", "tasks"):
         return importlib.import_module(f"hyperjax.{name}")
-    if module := {"load": "trained", "train": "run"}.get(name):
-        return getattr(importlib.import_module(f"hyperjax.training.{module}"), name)
+    if module := _LOADED_ON_USE.get(name):
+        return getattr(importlib.import_module(f"hyperjax.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

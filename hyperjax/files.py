@@ -9,6 +9,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hyperjax.errors import UserError
+
+
+def output_file(path: Path) -> Path:
+    if path.is_dir():
+        raise UserError(f"--output must name a file, and {path} is a folder.")
+    return path
+
 
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from hyperjax.checks import is_nnx
 from hyperjax.layers import prepared
 from hyperjax.models.classifier import Classifier
+from hyperjax.models.unet import UNet
 
 _ABSENT: Any = object()
 
@@ -21,8 +22,8 @@ def prepare(
     """Returns a jitted ``inputs → outputs`` whose kernels are already expanded or transformed.
 
     A model of `hyperjax.models` gives scores ``(batch, classes)`` in [0, 1], with batch norm folded
-    and no decoder. Any other module gives what its ``__call__`` does. The backends are chosen for
-    the shape of ``example``, but other batch sizes work too.
+    and no decoder. The U-Net, and any other module, gives what its ``__call__`` does. The backends
+    are chosen for the shape of ``example``, but other batch sizes work too.
 
     ``others`` are examples of further inputs. ``options``, such as ``train=False`` or ``method=``,
     go to ``model.apply`` in every call; a call may replace those that are arrays.
@@ -44,7 +45,7 @@ def prepare(
         return nnx_prepared.prepare(model, *examples, **options)
     if variables is _ABSENT or example is _ABSENT:
         raise TypeError("prepare needs a linen model's variables, and then an example input.")
-    if isinstance(model, Classifier):
+    if isinstance(model, Classifier) and not isinstance(model, UNet):
         options.setdefault("method", "scores")
     apply = functools.partial(model.apply, **options)
 

@@ -16,7 +16,6 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax import data
-from hyperjax.models.classifier import apply_scores
 from hyperjax.training import devices, loop, steps
 from hyperjax.training.config import resolve
 
@@ -38,16 +37,16 @@ def test_accuracies(source: str, model: str, epochs: int) -> dict[str, list[floa
     dataset = data.open_dataset(source, config.data)
     total = epochs * loop.epoch_steps(config, dataset)
     learner = steps.Learner.of(
-        config, dataset.preprocessing, np.bincount(dataset.train.labels), total
+        config, dataset.preprocessing, config.task_for(len(dataset.class_names)), total
     )
     train, initialise = steps.scan_steps(learner.jitted_step(), 1), jax.jit(learner.initial_state)
     images, labels = jax.device_put((dataset.train.images, dataset.train.labels))
-    test_images = jax.device_put(np.array_split(dataset.test.images, 10))
+    test_images = jax.device_put(np.array_split(np.asarray(dataset.test.images), 10))
 
     @jax.jit
     def predict(variables: Any, images: jax.Array) -> jax.Array:
         inputs = dataset.preprocessing.normalise(dataset.preprocessing.as_values(images))
-        return apply_scores(learner.model, variables, inputs).argmax(-1)
+        return learner.task.apply_scores(learner.model, variables, inputs).argmax(-1)
 
     def accuracies(state: steps.State) -> list[float]:
         found = []

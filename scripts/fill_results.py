@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from hyperjax.cli.tables import format_markdown
 from hyperjax.results import comparison
+from hyperjax.results.tables import format_markdown
 
 ROOT = Path(__file__).parents[1]
 _MARKED_TABLE = re.compile(r"<!-- (results/\w+) -->\n\n(?:\|.*\n)*")

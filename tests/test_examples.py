@@ -1,5 +1,7 @@
 """The examples run as they stand, and their models learn."""
 
+import itertools
+import json
 import os
 import re
 import runpy
@@ -8,8 +10,12 @@ import sys
 from pathlib import Path
 
 import jax
+import nbclient
+import nbformat
 import numpy as np
 import pytest
+import soundfile
+from scipy import signal
 
 import hyperjax as hj
 from hyperjax.data import open_dataset
@@ -17,6 +23,7 @@ from hyperjax.data.sources import tfds
 from hyperjax.errors import UserError
 from tests.data import formats
 from tests.data.isolation import isolated
+from tests.results.commands import Outcome
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +62,35 @@ def test_compression_keeps_most_of_the_accuracy(run):
     assert dense > 80
     assert nearest > 50
     assert tuned > dense - 3
+
+
+def test_the_lstms_tell_tones_from_speakers_that_they_have_not_heard(run, monkeypatch, tmp_path):
+    random = np.random.default_rng(0)
+    for speaker, label, take in itertools.product(range(4), range(2), range(32)):
+        seconds = np.linspace(0, 0.3, random.integers(1500, 2400))
+        sweep = signal.chirp(seconds, 500 + 50 * speaker, 0.3, 2500)[:: 2 * label - 1]
+        soundfile.write(tmp_path / f"{label}_s{speaker}_{take}.wav", sweep / 2, 8000)
+    flags = [str(tmp_path), "--folds=2", "--epochs=4", f"--workdir={tmp_path / 'runs'}"]
+    monkeypatch.setattr(sys, "argv", ["spoken_digits.py", *flags])
+    quaternion, real = Outcome(0, run("spoken_digits"), "").rows()
+    sizes = [int(row["Parameters"].replace(",", "")) for row in (quaternion, real)]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
+    assert all(float(row["Test %"].split()[0]) > 90 for row in (quaternion, real))
+
+
+def test_the_notebook_runs_and_shows_progress_figures_and_curves(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    _, training, tracked, *_, real, _ = (c.outputs for c in notebook.cells if c.cell_type == "code")
+    assert "Epoch 4/4 100%" in "".join(output.get("text", "") for output in training)
+    assert "Test MAE" in training[-1].data["text/html"]
+    assert training[-1].data["text/html"].count("<img") == 2
+    errors = json.loads(tracked[-1].data["text/plain"])
+    history = hj.load(tmp_path / "runs" / "angles").history
+    assert errors == [round(epoch["validation_mae"], 1) for epoch in history]
+    assert errors[-1] < 15  # Always saying 0 is off by 22.5°.
+    assert "±" in real[-1].data["text/html"]
+    assert "Worst examples" in (tmp_path / "runs" / "angles" / "report.html").read_text()
 
 
 def test_pmap_names_the_remedy_when_it_has_no_data(run, monkeypatch):

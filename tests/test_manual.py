@@ -7,6 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hyperjax import cli
@@ -65,6 +66,14 @@ def test_the_models_of_ones_own_are_fit_to_train(index, name, tmp_path, caplog):
     config = resolve({"model.name": f"{tmp_path}/net.py:{name}", "mixup": 0.2})
     require_trainable(config, (28, 28, 1), 10)
     assert not caplog.messages
+
+
+def test_the_task_of_ones_own_is_fit_to_train(tmp_path):
+    (tmp_path / "task.py").write_text(*blocks("tasks.md", "python"))
+    config = resolve({"model.name": "cnn", "task": f"{tmp_path}/task.py:Robust"})
+    require_trainable(config, (28, 28, 1), 2)
+    figures = config.task_for(1).metrics(np.zeros((3, 1)), np.array([[1.0], [2.0], [9.0]]))
+    assert (figures["median_error"], figures["mae"]) == (2, 4)
 
 
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)

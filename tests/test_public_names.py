@@ -23,7 +23,15 @@ def public(module):
 
 
 @pytest.mark.parametrize(
-    "value", [*public(hj), *public(hj.nnx), *public(hj.data), *public(recipes), hj.train, hj.load]
+    "value",
+    [
+        *public(hj),
+        *public(hj.nnx),
+        *public(hj.data),
+        *public(hj.tasks),
+        *public(recipes),
+        *(hj.train, hj.load, hj.compare, hj.report, hj.summary),
+    ],
 )
 def test_public_name_has_a_docstring_with_an_example(value):
     docstring = value.__doc__ or ""

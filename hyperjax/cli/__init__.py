@@ -18,10 +18,10 @@ from hyperjax.native import library
 _COMMANDS = {
     "train": "Train a model, or resume its training.",
     "eval": "Score a trained model.",
-    "predict": "Classify image files or folders.",
+    "predict": "Predict the classes, values, masks or images for files or folders.",
     "export": "Write a trained model as ONNX, safetensors or a jax.export artefact.",
     "compress": "Make a smaller hypercomplex copy of a trained model, and fine-tune it.",
-    "compare": "Train a grid of configs over several seeds, and print their figures.",
+    "compare": "Train a grid of configs over several seeds or folds, and print their figures.",
     "report": "Write an HTML page about one run or several.",
     "summary": "Print a model's layers, parameters and multiply-adds.",
     "list": "Print the models, the packaged configs, and every key with its meaning.",

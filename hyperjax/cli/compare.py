@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hyperjax.cli import runs, sizes
-from hyperjax.cli.tables import format_markdown, format_table
+from hyperjax.cli import sizes
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
-from hyperjax.files import write_files, write_json
-from hyperjax.results import comparison, grid, timing
+from hyperjax.files import output_file, write_json
+from hyperjax.results import comparison, grid, summary, timing
+from hyperjax.results.compare import PLOT_SUFFIXES, compare, default_workdir, plot_path, present
 from hyperjax.training.config import parse_value
+from hyperjax.training.run import wanted_targets
 
 log = logging.getLogger("hyperjax")
-_DEFAULT_SEEDS = 3
-_PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="try each value of a key; give it again for every combination with another key",
     )
     parser.add_argument(
-        "--seeds", type=int, metavar="N", help=f"how many seeds; by default {_DEFAULT_SEEDS}"
+        "--seeds",
+        type=int,
+        metavar="N",
+        help=f"how many seeds; by default {grid.DEFAULT_SEEDS}, or with folds 1",
+    )
+    parser.add_argument(
+        "--folds", type=int, metavar="K", help="cross-validate, testing on each of K folds"
     )
     parser.add_argument("--workdir", help="where the runs are kept; by default runs/compare_CONFIG")
     parser.add_argument(
@@ -60,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot",
         type=_plot_path,
         metavar="FILE",
-        help=f"draw accuracy against parameters and time, as {', '.join(_PLOT_SUFFIXES)}",
+        help=f"draw the test figure against parameters and time, as {', '.join(PLOT_SUFFIXES)}",
     )
     parser.add_argument(
         "--validation-only", action="store_true", help="neither show nor write a test figure"
@@ -80,53 +85,54 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    for_running = ("vary", "overrides", "workdir", "output", "time", "time_only")
+    for_running = ("vary", "overrides", "workdir", "output", "time", "time_only", "folds")
     if any(getattr(arguments, flag) for flag in for_running) or arguments.seeds is not None:
         raise UserError(
             "--show trains nothing. It takes only --validation-only, --columns, --markdown and "
             "--plot."
         )
-    _present([comparison.read(user_path(path)) for path in arguments.show], arguments)
+    found = [comparison.read(user_path(path)) for path in arguments.show]
+    found = list(map(comparison.without_test, found)) if arguments.validation_only else found
+    print(present(found, arguments.columns, arguments.markdown, arguments.plot))
 
 
 def _time(arguments: argparse.Namespace) -> None:
-    if arguments.seeds is not None or arguments.validation_only or arguments.columns:
+    for_training = arguments.folds, arguments.validation_only, arguments.columns
+    if arguments.seeds is not None or any(for_training):
         raise UserError(
-            "--time-only trains nothing: drop --seeds, --validation-only and --columns."
+            "--time-only trains nothing: drop --seeds, --folds, --validation-only and --columns."
         )
-    config, fixed = arguments.config, arguments.overrides
-    output = runs.output_file(arguments.output or _workdir(arguments) / "timing.json")
-    sizes_of = functools.cache(functools.partial(sizes.of_data, arguments))
-    subjects = []
-    for overrides, variant in grid.combinations(config, fixed, _parse_axes(arguments.vary)):
-        subject = timing.Subject(variant, *sizes.chosen(arguments, *sizes_of(variant.data)))
+    request = grid.Request(arguments.config, arguments.overrides)
+    workdir = user_path(arguments.workdir or default_workdir(request))
+    output = output_file(user_path(arguments.output or workdir / "timing.json"))
+    sizes_of, subjects = functools.cache(summary.sizes_of_data), []
+    for overrides, variant in grid.combinations(request, _parse_axes(arguments.vary)):
+        own = (
+            summary.DEFAULT_SIZES
+            if arguments.image
+            else sizes_of(variant.data, wanted_targets(variant))
+        )
+        subject = timing.Subject(variant, arguments.image or own[0], arguments.classes or own[1])
         subject.check()
         subjects.append((overrides, subject))
     output.parent.mkdir(parents=True, exist_ok=True)
-    figures = comparison.time_untrained(config, fixed, subjects, arguments.time_only == "both")
-    _finish(figures, output, arguments)
+    figures = comparison.time_untrained(request, subjects, arguments.time_only == "both")
+    write_json(output, figures)
+    log.info("Wrote %s.", output)
+    print(present([figures], (), arguments.markdown, arguments.plot))
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    config, fixed = arguments.config, arguments.overrides
-    workdir = _workdir(arguments)
-    output = runs.output_file(arguments.output or workdir / "comparison.json")
-    seeds = _DEFAULT_SEEDS if arguments.seeds is None else arguments.seeds
-    variants = grid.plan(config, fixed, _parse_axes(arguments.vary), seeds, workdir)
-    grid.check_data(variants, needs_validation=arguments.validation_only)
-    output.parent.mkdir(parents=True, exist_ok=True)
-
-    failed = grid.train_all(variants)
-    _finish(comparison.collect(config, fixed, variants, arguments.time), output, arguments)
-    if failed:
+    names = "seeds", "folds", "overrides", "workdir", "output", "time", "columns", "plot"
+    given = {name: getattr(arguments, name) for name in (*names, "validation_only", "markdown")}
+    table = compare(arguments.config, vary=_parse_axes(arguments.vary), **given)
+    print(table)
+    if failed := table.failed:
+        count = len(failed) + sum(len(variant["runs"]) for variant in table.figures["variants"])
         raise UserError(
-            f"{len(failed)} of {seeds * len(variants)} runs failed, for the reasons above, and are "
-            f"not in the table. The first is {failed[0].folder.path}."
+            f"{len(failed)} of {count} runs failed, for the reasons above, and are not in the "
+            f"table. The first is {failed[0]}."
         )
-
-
-def _workdir(arguments: argparse.Namespace) -> Path:
-    return user_path(arguments.workdir or f"runs/compare_{Path(arguments.config).stem}")
 
 
 def _extra_columns(text: str) -> list[str]:
@@ -138,13 +144,9 @@ def _extra_columns(text: str) -> list[str]:
 
 def _plot_path(text: str) -> Path:
     try:
-        path = user_path(text)
+        return plot_path(text)
     except UserError as error:  # argparse would drop its words.
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-    if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir():
-        endings = " or ".join(_PLOT_SUFFIXES)
-        raise argparse.ArgumentTypeError(f"give a file that ends in {endings}, not {text!r}")
-    return path
 
 
 def _parse_axes(flags: Sequence[str]) -> dict[str, list[Any]]:
@@ -169,22 +171,3 @@ def _split_values(text: str) -> list[str]:
         else:
             values[-1] += character
     return values
-
-
-def _finish(figures: comparison.Comparison, output: Path, arguments: argparse.Namespace) -> None:
-    write_json(output, comparison.without_test(figures) if arguments.validation_only else figures)
-    _present([figures], arguments)
-    log.info("Wrote %s.", output)
-
-
-def _present(comparisons: list[comparison.Comparison], arguments: argparse.Namespace) -> None:
-    if arguments.validation_only:
-        comparisons = [comparison.without_test(figures) for figures in comparisons]
-    layout = format_markdown if arguments.markdown else format_table
-    print(layout(*comparison.table(comparisons, arguments.columns)))
-    if path := arguments.plot:
-        from hyperjax.results import plot  # Matplotlib takes a while to load.
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_files({path: plot.as_bytes(comparisons, path.suffix[1:].lower())})
-        log.info("Wrote %s.", path)

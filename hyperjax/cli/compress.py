@@ -9,9 +9,10 @@ from hyperjax.cli import runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
 from hyperjax.models import custom
+from hyperjax.tasks import figures
 from hyperjax.training.config import resolve
 from hyperjax.training.run import train
-from hyperjax.training.trained import TrainedModel, load
+from hyperjax.training.trained import TrainedModel
 from hyperjax.training.validate import parameter_count, variable_shapes
 
 
@@ -33,18 +34,22 @@ def run(arguments: argparse.Namespace) -> None:
     n, algebra = _rule(arguments)
     workdir = user_path(arguments.workdir).resolve()
     output = user_path(arguments.output or f"{workdir}_{algebra or f'phm{n}'}")
-    real = load(workdir, model=arguments.model)
+    real = runs.opened(arguments)
     # Only the user may name code to run, and a stored config could.
     code = arguments.model if custom.is_custom(arguments.model) else ""
     keys = {"init_from": workdir, "teacher": "", "teacher_model": "", "freeze": ()}
     keys |= _copy_keys(real, n, algebra) | ({"model.name": code} if code else {})
-    keys |= arguments.overrides
+    keys |= ({"task": arguments.task} if arguments.task else {}) | arguments.overrides
     _require_smaller(real, keys)
     copy = train(real.config, workdir=output, overrides=keys)
     for title, model, path in (("Original", real, workdir), ("Copy", copy, output)):
-        tested = (model.result or {}).get("accuracy")
-        accuracy = "" if tested is None else f", test accuracy {tested:.2%}"
-        print(f"{title}: {parameter_count(model.variables):,} parameters{accuracy}, in {path}")
+        tested = (model.result or {}).get(metric := model.task.shown[0])
+        figure = (
+            ""
+            if tested is None
+            else f", test {figures.title(metric)} {figures.written(metric, tested)}"
+        )
+        print(f"{title}: {parameter_count(model.variables):,} parameters{figure}, in {path}")
 
 
 def _rule(arguments: argparse.Namespace) -> tuple[int, str]:
@@ -63,23 +68,24 @@ def _rule(arguments: argparse.Namespace) -> tuple[int, str]:
 
 
 def _copy_keys(real: TrainedModel, n: int, algebra: str) -> dict[str, Any]:
-    """The keys that make the copy. A ResNet has its own, with which its stem shrinks too."""
+    """The keys that make the copy. A ResNet or a U-Net has its own, so its stem shrinks too."""
     model, any_model = real.model, {"phm": 0 if algebra else n, "algebra": algebra}
     if custom.is_custom(real.config["model"]["name"]):
         return any_model
     if isinstance(model, models.CapsuleNet):
         raise UserError("A capsule network has no such copy. Lower --config.model.width instead.")
-    if not isinstance(model, models.ResNet):
+    if not isinstance(model, models.ResNet | models.UNet):
         return any_model
+    name, widths = type(model).__name__, getattr(model, "widths", ())
     if model.n > 1:
-        raise UserError("This ResNet is hypercomplex already. Give the work folder of a real one.")
-    if any(width % n for width in model.widths or [model.width]):
-        raise UserError(f"n={n} must divide the ResNet's width, {model.widths or model.width}.")
+        raise UserError(f"This {name} is hypercomplex already. Give the work folder of a real one.")
+    if any(width % n for width in widths or [model.width]):
+        raise UserError(f"n={n} must divide the {name}'s width, {widths or model.width}.")
     return {"model.conv": algebra or "phm", "model.n": n}
 
 
 def _require_smaller(real: TrainedModel, keys: dict[str, Any]) -> None:
-    model = resolve(real.config, keys).build_model(len(real.class_names))
+    model = resolve(real.config, keys).build_model(real.task.num_outputs)
     shapes = variable_shapes(model, real.preprocessing.shape)
     if parameter_count(shapes) >= parameter_count(real.variables):
         raise UserError(

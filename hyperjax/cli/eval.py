@@ -6,8 +6,8 @@ import logging
 from typing import Any
 
 from hyperjax.cli import runs
-from hyperjax.cli.tables import format_table
-from hyperjax.training.trained import load
+from hyperjax.results.tables import format_table
+from hyperjax.tasks import figures
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    trained = load(arguments.workdir, model=arguments.model)
+    trained = runs.opened(arguments)
     scored = trained.evaluate(
         arguments.data, include_seen=arguments.include_seen, overrides=arguments.overrides
     )
@@ -33,13 +33,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(summary))
         return
-    rows = [
-        [name, f"{found['examples']:,}", f"{found['accuracy']:.2%}" if found["examples"] else "-"]
-        for name, found in summary["classes"].items()
-    ]
-    print(format_table(["Class", "Images", "Accuracy"], rows))
-    top5 = ", top-5 {top5_accuracy:.2%}" if len(trained.class_names) > 5 else ""
-    line = "Accuracy {accuracy:.2%}, balanced {balanced_accuracy:.2%}" + top5
-    line += ", loss {loss:.4f}, on {examples:,} images ({data})."
-    print("\n" + line.format(**summary))
-    runs.print_whole_split(summary)
+    task, breakdown = trained.task, summary["classes"]
+    if breakdown:
+        header = map(figures.heading, [task.noun, *next(iter(breakdown.values()))])
+        rows = [[name, *map(figures.written, x, x.values())] for name, x in breakdown.items()]
+        print(format_table(list(header), rows), end="\n\n")
+    line = figures.sentence(dict.fromkeys([*task.shown, "loss"]), summary)
+    print(f"{line}, on {summary['examples']:,} images ({summary['data']}).")
+    runs.print_whole_split(task, summary)

@@ -5,7 +5,6 @@ import argparse
 from hyperjax.cli import runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
-from hyperjax.training.trained import load
 from hyperjax.weights import export
 
 
@@ -31,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     kind = export.format_of(path, arguments.real)
     if source.is_file() and path.exists() and path.samefile(source):
         raise UserError(f"{path} is the file that is being read. Give another --output.")
-    load(source, model=arguments.model).export(path, real=arguments.real)
+    runs.opened(arguments).export(path, real=arguments.real)
     if kind == "jax.export":
         print(f"Wrote {path}, and its class names and preprocessing to {path}.json.")
     else:

@@ -42,11 +42,18 @@ def _keys() -> tuple[str, dict[str, str]]:
     for section in config.SECTIONS.values():
         meanings |= _attributes(section.prefix, section)
     meanings |= _attributes("model.", models.ResNet, "ResNets: ")
-    for family, prefix in ((models.CapsuleNet, "Capsules: "), (models.ConvNet, "The CNN: ")):
+    families = {
+        models.CapsuleNet: "Capsules: ",
+        models.ConvNet: "The CNN: ",
+        models.UNet: "The U-Net: ",
+    }
+    for family, prefix in families.items():
         for key, meaning in _attributes("model.", family, prefix).items():
             meanings[key] = f"{meanings.get(key, '')} {meaning}"
     meanings |= _attributes("model.", Classifier)  # Every family repeats these.
-    meanings |= {f"model.{key}": f"ResNets: {text}" for key, text in catalogue.OPTIONS.items()}
+    meanings |= {
+        f"model.{key}": f"ResNets and the U-Net: {text}" for key, text in catalogue.OPTIONS.items()
+    }
     rows = {
         key if default is None else f"{key}={as_flag(default)}": meanings[key]
         for key, default in config.defaults().items()

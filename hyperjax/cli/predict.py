@@ -1,37 +1,51 @@
 """``hyperjax predict``."""
 
 import argparse
+import io
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
 from hyperjax import data
 from hyperjax.cli import runs
-from hyperjax.cli.tables import format_table
-from hyperjax.data import Input, find_inputs
+from hyperjax.data import Input, find_inputs, user_path
 from hyperjax.errors import UserError
-from hyperjax.training.trained import Overrides, TrainedModel, data_options, load
+from hyperjax.files import write_files
+from hyperjax.results.tables import format_table
+from hyperjax.training.sheets import as_image
+from hyperjax.training.trained import Overrides, TrainedModel, data_options
 
 log = logging.getLogger("hyperjax")
-_FILES_AT_A_TIME = 256
+_FILES_AT_A_TIME, _DENSE_AT_A_TIME = 256, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="images, .npy or .npz files, or folders"
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="images, recordings, .npy or .npz files, or folders",
     )
     runs.add_arguments(parser)
     runs.accept_data_keys(parser)
     parser.add_argument("--top", type=int, default=1, metavar="K", help="show the best K classes")
+    parser.add_argument("--output", metavar="DIR", help="where masks or images are written")
     parser.add_argument("--json", action="store_true", help="print a JSON object a line")
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.top < 1:
         raise UserError(f"--top must be 1 or more; got {arguments.top}.")
-    trained, faults, rows, scored = load(arguments.workdir, model=arguments.model), [], [], 0
+    trained, faults, rows, scored = runs.opened(arguments), [], [], 0
+    task = trained.task
+    if arguments.top > 1 and not task.ranks:
+        raise UserError(f"--top is for classification, and this model's task is {task.reads}.")
+    if task.targets.are_dense != bool(arguments.output):
+        raise UserError("--output=DIR is for masks and images, and is needed for those.")
 
     def report(fault: UserError) -> None:
         log.error("%s", fault)
@@ -43,18 +57,54 @@ def run(arguments: argparse.Namespace) -> None:
             inputs += find_inputs(path, trained.preprocessing, options)
         except UserError as fault:
             report(fault)
+    places = _places(inputs, user_path(arguments.output)) if arguments.output else {}
     for file, scores in _scores(trained, inputs, arguments.overrides, report):
         scored += 1
-        best = np.argsort(-scores, kind="stable")[: arguments.top]
-        top = [{"class": trained.class_names[i], "score": float(scores[i])} for i in best]
+        written = places and str(_write(places[file], task.predictions(scores[None])[0], trained))
         if arguments.json:
-            print(json.dumps({"file": file, **top[0], "top": top}), flush=True)
+            record = {"output": written} if written else task.record(scores, arguments.top)
+            print(json.dumps({"file": file, **record}), flush=True)
         else:
-            rows += [[file, str(guess["class"]), f"{guess['score']:.3f}"] for guess in top]
+            rows += [
+                [file, *row]
+                for row in ([[written]] if written else task.rows(scores, arguments.top))
+            ]
     if rows:
-        print(format_table(["File", "Class", "Score"], rows, text_columns=2))
+        print(format_table(["File", *task.columns], rows, text_columns=2))
     if faults:
         raise UserError(f"Scored {scored:,}, and could not read {len(faults):,}. {faults[0]}")
+
+
+def _places(inputs: list[Input], folder: Path) -> dict[str, Path]:
+    """For each input, a path less its suffix. Equal names are numbered, and nothing is replaced."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} holds something already. Give a new or an empty --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    places, taken = dict[str, Path](), set[str]()
+    for name, example in inputs:
+        stem = (
+            example.stem
+            if isinstance(example, Path)
+            else re.sub(r"\W+", "_", Path(name).name).strip("_")
+        )
+        unique = stem if stem.casefold() not in taken else f"{stem}.{len(places)}"
+        taken.add(unique.casefold())
+        places.setdefault(name, folder / unique)
+    return places
+
+
+def _write(place: Path, prediction: np.ndarray, trained: TrainedModel) -> Path:
+    """A PNG file where that loses nothing, and otherwise an .npy file."""
+    file, pixels = io.BytesIO(), np.atleast_3d(prediction)
+    is_picture = prediction.dtype == np.uint8 and pixels.shape[2] in (1, 3)
+    if is_picture and not trained.preprocessing.is_series:
+        path = Path(f"{place}.png")
+        as_image(pixels).save(file, "PNG")
+    else:
+        path = Path(f"{place}.npy")
+        np.save(file, prediction)
+    write_files({path: file.getvalue()})
+    return path
 
 
 def _scores(
@@ -75,8 +125,9 @@ def _scores(
             return False
         return True
 
-    for start in range(0, len(inputs), _FILES_AT_A_TIME):
-        some = inputs[start : start + _FILES_AT_A_TIME]
+    count = _DENSE_AT_A_TIME if trained.task.targets.are_dense else _FILES_AT_A_TIME
+    for start in range(0, len(inputs), count):
+        some = inputs[start : start + count]
         try:
             scores = trained.scores([given.example for given in some], overrides=overrides)
         except UserError:

@@ -1,12 +1,9 @@
 """``hyperjax report``."""
 
 import argparse
-from pathlib import Path
 
-from hyperjax.cli.runs import MODEL_HELP, accept_data_keys, output_file
-from hyperjax.errors import UserError
-from hyperjax.files import write_files
-from hyperjax.results.report import Scoring, find_runs, render
+from hyperjax.cli.runs import MODEL_HELP, TASK_HELP, accept_data_keys
+from hyperjax.results.report import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="FILE", help="by default report.html, in WORKDIR if there is only one"
     )
-    parser.add_argument(
-        "--model",
-        action="append",
-        default=[],
-        metavar="FILE:CLASS",
-        help=f"{MODEL_HELP}; one for each class",
-    )
+    for flag, purpose in (("--model", MODEL_HELP), ("--task", TASK_HELP)):
+        text = f"{purpose}; one for each class"
+        parser.add_argument(flag, action="append", default=[], metavar="FILE:CLASS", help=text)
     images = parser.add_mutually_exclusive_group()
     images.add_argument(
         "--data",
@@ -39,15 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.overrides and not arguments.data:
-        raise UserError(f"{min(arguments.overrides)} describes other data. Name that with --data.")
-    folders = find_runs(arguments.workdir)
-    home = arguments.workdir[0] if len(arguments.workdir) == 1 else ""
-    output = output_file(arguments.output or Path(home, "report.html"))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    scoring = Scoring(
-        arguments.data, arguments.validation_only, arguments.include_seen, arguments.overrides
-    )
-    page = render(folders, scoring, arguments.model)
-    write_files({output: page.encode(errors="backslashreplace")})  # A file's name may be any bytes.
-    print(f"Wrote {output}.")
+    names = "data", "overrides", "model", "task", "validation_only", "include_seen"
+    given = {name: getattr(arguments, name) for name in names}
+    print(f"Wrote {report(arguments.workdir, arguments.output, **given)}.")

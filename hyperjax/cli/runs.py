@@ -1,12 +1,13 @@
-"""What the commands that open a run share: flags, the output file, and a line of figures."""
+"""What the commands that open a run share: flags, and a line of figures."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from hyperjax.data import DESCRIBING_KEYS, user_path
-from hyperjax.errors import UserError
+from hyperjax.data import DESCRIBING_KEYS
+from hyperjax.tasks import Task, figures
+from hyperjax.training.trained import TrainedModel, load
 
+TASK_HELP = "for a run of a custom task, that task again, as task.py:MyTask"
 MODEL_HELP = "for a run of a custom model, that model again, as net.py:Net"
 
 
@@ -15,6 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workdir", required=True, help="the work folder of a run, or its .safetensors export"
     )
     parser.add_argument("--model", metavar="FILE:CLASS", help=MODEL_HELP)
+    add_task(parser)
+
+
+def add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", metavar="FILE:CLASS", help=TASK_HELP)
+
+
+def opened(arguments: argparse.Namespace) -> TrainedModel:
+    return load(arguments.workdir, model=arguments.model, task=arguments.task)
 
 
 def accept_data_keys(parser: argparse.ArgumentParser) -> None:
@@ -25,16 +35,10 @@ def accept_data_keys(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def output_file(given: str | Path) -> Path:
-    output = user_path(given)
-    if output.is_dir():
-        raise UserError(f"--output must name a file, and {output} is a folder.")
-    return output
-
-
-def print_whole_split(summary: dict[str, Any]) -> None:
+def print_whole_split(task: Task, summary: dict[str, Any]) -> None:
     if whole := summary.get("whole_split"):
+        figure = figures.written(task.shown[0], whole[task.shown[0]])
         print(
-            f"With the images that were used in training: {whole['accuracy']:.2%} on all "
+            f"With the images that were used in training: {figure} on all "
             f"{whole['examples']:,}. Use that figure only beside a published one."
         )

@@ -6,26 +6,10 @@ import re
 from hyperjax import data
 from hyperjax.data import MAX_SIDE
 
-Sizes = tuple[data.Preprocessing, int]  # An example's preprocessing, and the number of classes.
-DEFAULT: Sizes = data.Preprocessing(32, 32, 3), 10
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", type=_image, metavar="HxWxC", help="in place of the data's")
     parser.add_argument("--classes", type=_count, metavar="N", help="by default the data's, or 10")
-
-
-def of_data(arguments: argparse.Namespace, options: data.Options) -> Sizes:
-    """With ``--image``, the data is not opened."""
-    if arguments.image:
-        return DEFAULT
-    dataset = data.open_dataset(options.source, options)
-    return dataset.preprocessing, len(dataset.class_names)
-
-
-def chosen(arguments: argparse.Namespace, preprocessing: data.Preprocessing, classes: int) -> Sizes:
-    """These, but for those that the flags give."""
-    return arguments.image or preprocessing, arguments.classes or classes
 
 
 def _image(text: str) -> data.Preprocessing:

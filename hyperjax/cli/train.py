@@ -9,6 +9,7 @@ import jax
 from hyperjax.cli import process, runs
 from hyperjax.data import user_path
 from hyperjax.errors import UserError
+from hyperjax.tasks import figures
 from hyperjax.training import devices
 from hyperjax.training.run import train
 
@@ -39,16 +40,18 @@ def run(arguments: argparse.Namespace) -> None:
     if not devices.is_leader():
         logging.getLogger("hyperjax").setLevel(logging.ERROR)
     workdir = user_path(arguments.workdir or Path("runs", Path(arguments.config).stem))
-    result = train(arguments.config, workdir=workdir, overrides=arguments.overrides).result
-    if result and devices.is_leader():
-        accuracy = f"{result['accuracy']:.2%}" if result["examples"] else "none"
+    trained = train(arguments.config, workdir=workdir, overrides=arguments.overrides)
+    if (result := trained.result) and devices.is_leader():
+        first, *others = trained.task.shown
+        figure = figures.written(first, result[first]) if result["examples"] else "none"
         print(
-            f"Test accuracy: {accuracy} on {result['examples']:,} images "
+            f"Test {figures.title(first)}: {figure} on {result['examples']:,} images "
             f"({result['data']}), with the weights of epoch {result['epoch']}."
         )
-        if (balanced := result.get("balanced_accuracy")) is not None:  # Format 1 has none.
-            print(f"Balanced accuracy: {balanced:.2%}")
-        runs.print_whole_split(result)
+        for name in others:
+            if result.get(name) is not None:  # Format 1 has no balanced accuracy.
+                print(f"{figures.heading(name)}: {figures.written(name, result[name])}")
+        runs.print_whole_split(trained.task, result)
         for name in result.get("pictures", ["reconstructions"]):
             if (picture := workdir / f"{name}.png").exists():
                 print(f"Inputs beside their {name}: {picture}")

@@ -6,7 +6,7 @@ import numpy as np
 
 from hyperjax.data.examples import Examples
 from hyperjax.data.files import log
-from hyperjax.data.images import Pixels, shape_of
+from hyperjax.data.images import Images, Pixels, shape_of
 from hyperjax.data.options import Options, is_series
 from hyperjax.data.preprocessing import Preprocessing, fit, shrunk_to_fit
 from hyperjax.errors import UserError
@@ -20,6 +20,8 @@ def transformed(examples: Examples, options: Options) -> Examples:
     """One random affine transform of each example, on a 40×40 canvas."""
     if options.dtype != "uint8" or is_series(options.layout):
         raise UserError(f"{PREFIX} transforms 8-bit images, not series or floats. Leave it out.")
+    if isinstance(examples.targets, Images):
+        raise UserError(f"{PREFIX} would move the images away from their targets. Leave it out.")
     description = f"generated affine transforms of {examples.description}"
     log.warning("The test images are %s, not the real affNIST.", description)
     return dataclasses.replace(examples, affine_seed=options.split_seed, description=description)

@@ -14,6 +14,10 @@ from hyperjax.errors import UserError
 RGBA = 4
 _MAX_CHANNELS = 16
 _MAX_BYTES = 64 * 2**30
+_UNEVEN = (
+    "Give images of one size, or a folder of image files. For a list of series, set "
+    "--config.data.layout=NTC."
+)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -88,7 +92,7 @@ def report_rounding(array: np.ndarray, name: str) -> None:
 
 def as_batch(given: ArrayLike, name: str, layout: str = "", is_one: bool = False) -> np.ndarray:
     """Finite examples behind a batch axis, which is added if ``given`` ``is_one`` example."""
-    with reading(name, "one array", "Give images of one size, or a folder of image files."):
+    with reading(name, "one array", _UNEVEN):
         array = np.asarray(given)
     batch = array[None] if is_one else array
     if batch.size == 0:

@@ -24,11 +24,26 @@ def augment(keys: jax.Array, pixels: jax.Array, options: Options) -> jax.Array:
     >>> hj.data.augment(keys, pixels, hj.data.Options(flip=1.0)).ravel().tolist()
     [1.0, 0.5, 0.0]
     """
-    if not (
-        options.pad_crop or options.flip or options.rotation or options.squeeze or options.erase
-    ):
+    return _augmented(keys, pixels, options, options.erase, are_masks=False)
+
+
+def augment_targets(
+    keys: jax.Array, targets: jax.Array, options: Options, are_masks: bool
+) -> jax.Array:
+    """Moves dense targets as `augment` moves their images with the same keys, and erases nothing.
+
+    Masks are never blended, and what moves in from outside is 0, which is ignored.
+    """
+    moved = _augmented(keys, targets.astype(jnp.float32), options, 0, are_masks)
+    return moved.astype(targets.dtype) if are_masks else moved
+
+
+def _augmented(
+    keys: jax.Array, pixels: jax.Array, options: Options, erase: int, are_masks: bool
+) -> jax.Array:
+    if not (options.pad_crop or options.flip or options.rotation or options.squeeze or erase):
         return pixels
-    has_black = options.dtype == "uint8" and not is_series(options.layout)
+    has_black = are_masks or (options.dtype == "uint8" and not is_series(options.layout))
 
     def one(key: jax.Array, image: jax.Array) -> jax.Array:
         down, right, flip, turn = jax.random.uniform(key, (4,))
@@ -43,8 +58,8 @@ def augment(keys: jax.Array, pixels: jax.Array, options: Options) -> jax.Array:
         if options.rotation or options.squeeze:
             angle = jnp.deg2rad(options.rotation) * (2 * turn - 1)
             width = 1 - options.squeeze * abs(2 * narrow - 1) if options.squeeze else 1
-            image = _rotate_and_squeeze(image, angle, width, has_black)
-        return _erase(image, options.erase, place) if options.erase else image
+            image = _rotate_and_squeeze(image, angle, width, has_black, int(not are_masks))
+        return _erase(image, erase, place) if erase else image
 
     return jax.vmap(one)(keys, pixels)
 
@@ -65,7 +80,7 @@ def _pad_crop(
 
 
 def _rotate_and_squeeze(
-    image: jax.Array, angle: jax.Array, width: jax.Array | float, has_black: bool
+    image: jax.Array, angle: jax.Array, width: jax.Array | float, has_black: bool, order: int
 ) -> jax.Array:
     middle_row, middle_column = ((side - 1) / 2 for side in image.shape[:2])
     y = jnp.arange(image.shape[0])[:, None] - middle_row
@@ -73,7 +88,7 @@ def _rotate_and_squeeze(
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     origin = [middle_row + cos * y + sin * x, middle_column + cos * x - sin * y]
     mode = "constant" if has_black else "nearest"
-    return jax.vmap(lambda plane: map_coordinates(plane, origin, 1, mode), 2, 2)(image)
+    return jax.vmap(lambda plane: map_coordinates(plane, origin, order, mode), 2, 2)(image)
 
 
 def _erase(image: jax.Array, side: int, place: list[jax.Array]) -> jax.Array:

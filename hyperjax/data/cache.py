@@ -13,7 +13,7 @@ from hyperjax.data.files import digest
 from hyperjax.errors import UserError
 
 # Raise this when a change to decoding or resizing makes stored results wrong.
-_FORMAT = 4
+_FORMAT = 5
 
 
 def cached(examples: Examples, subject: object, compute: Callable[[], np.ndarray]) -> np.ndarray:

@@ -3,41 +3,54 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hyperjax.data import affnist, labels
-from hyperjax.data.cache import cached
-from hyperjax.data.examples import TEST, TRAIN, VALIDATION, Examples
+from hyperjax.data import affnist, dense, labels
+from hyperjax.data.examples import (
+    CLASSIFICATION,
+    MULTILABEL,
+    RECONSTRUCTION,
+    REGRESSION,
+    SEGMENTATION,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Examples,
+    Source,
+)
 from hyperjax.data.files import log, some, user_path
-from hyperjax.data.images import Measures, require_enough_bits
-from hyperjax.data.loader import Job, Reader, Split, is_ready, room_for_images
-from hyperjax.data.options import DEFAULTS, PUBLISHED_STATISTICS, Options
+from hyperjax.data.loader import Reader, Split, is_ready, room_for_images
+from hyperjax.data.options import DEFAULTS, PUBLISHED_STATISTICS, Options, is_series
 from hyperjax.data.preprocessing import (
     Preprocessing,
+    buckets_for,
     reduction_factors,
-    require_fit,
-    require_known_bands,
     shrunk_to_fit,
 )
-from hyperjax.data.scale import Extent, Scale, conventional_scale, given_scale
 from hyperjax.data.sources import SourceLike, read_source
-from hyperjax.data.splitting import Seen, redrawn, three_splits
+from hyperjax.data.splitting import Seen, redrawn, require_groups_apart, three_splits
+from hyperjax.data.survey import Splits, choose_scale, require_fitting, require_on_scale, survey
+from hyperjax.data.targets import (
+    CLASSES,
+    Targets,
+    matched_columns,
+    require_kind,
+    standardising,
+    warn_of_untrained,
+)
 from hyperjax.errors import UserError
 
 # Stored runs depend on this: larger data has another fingerprint, and sampled statistics.
 _LARGE_BYTES = 2**30
-# An image's `images.Measures`, as a row of an array. A skipped image has zeros.
-_EXTENT = [("kind", "U7"), ("low", float), ("high", float), ("whole", bool)]
-_MEASURES = np.dtype([("shape", int, 3), ("extent", _EXTENT), ("is_cut", bool)])
-_Splits = dict[str, Examples]
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Everything that training needs of the data.
+
+    Its ``class_names`` are those of a model's outputs: classes, values or an image's channels.
 
     >>> dataset = hj.data.open_dataset("sample")
     >>> dataset.class_names[:2], dataset.preprocessing.shape
@@ -49,6 +62,7 @@ class Dataset:
     validation: Split | None
     test: Split
     preprocessing: Preprocessing
+    targets: Targets = CLASSES
 
 
 def open_dataset(
@@ -58,6 +72,7 @@ def open_dataset(
     check: Callable[[tuple[int, ...], int], None] | None = None,
     ancestors: Sequence[Seen] | None = (),
     preprocessing: Preprocessing | None = None,
+    targets: Targets = CLASSES,
 ) -> Dataset:
     """Opens ``source`` for training, and checks every image that it will use.
 
@@ -67,8 +82,9 @@ def open_dataset(
     ``ancestors`` have seen stays in training; with None, they are drawn by label alone. ``check``
     gets the image shape and the number of classes before the images are loaded, and may raise.
 
-    A run that has begun passes its ``preprocessing``. Then nothing is decided again, and data
-    that a new run would be refused is read as it was.
+    ``targets`` says which kind to read. A run that has begun passes its own, and its
+    ``preprocessing``. Then nothing is decided again, and data that a new run would be refused is
+    read as it was.
 
     >>> images = np.random.default_rng(0).random((100, 8, 8))
     >>> dataset = hj.data.open_dataset({"x": images, "y": np.arange(100) % 2})
@@ -76,49 +92,114 @@ def open_dataset(
     (72, 8, 20)
     """
     is_new = preprocessing is None
-    opened = labels.with_names(read_source(source, options), options.class_names)
-    if is_new:
-        labels.require_keys_apply(opened, options)
-    opened = labels.without(opened, options.exclude_classes)
-    if is_new:
-        labels.require_one_class_a_label(opened, options)
-
+    opened = _training_source(source, options, targets.kind, is_new)
+    options = options.for_recordings() if opened.has_recordings else options
     tests_itself = options.test_source.removeprefix(affnist.PREFIX) in ("", opened.name)
-    splits = three_splits(opened, options, needs_test=tests_itself)
-    if not tests_itself:
-        splits[TEST] = _examples_to_score(options.test_source, opened.class_names, options)
-    if 0 < (n := options.test_limit) < len(test := splits[TEST]):
-        splits[TEST] = test.take(np.arange(n), f"the first {n:,} images of {test.description}")
-    labels.require_trainable(opened, splits)
+    divided = _divided(opened, options, targets.kind, tests_itself)
+    splits, found = _surveyed(divided, targets, options)
 
-    splits = _survey(splits, options)
     if preprocessing is None:
-        roles = (TRAIN, VALIDATION, TEST) if tests_itself else (TRAIN, VALIDATION)
-        scale = _choose_scale([splits[role] for role in roles if role in splits], options)
-        preprocessing = _choose_geometry(splits[TRAIN].shapes, options).on_scale(scale)
+        own = {role: e for role, e in splits.items() if role != TEST or tests_itself}
+        roles = [role for role in (TRAIN, VALIDATION, TEST) if role in own]
+        scale = choose_scale([own[role] for role in roles], options)
+        preprocessing = _choose_geometry(splits, options).on_scale(scale)
         if not tests_itself:
-            _require_on_scale(splits[TEST], preprocessing)
+            require_on_scale(splits[TEST], preprocessing)
+        targets = _choose_targets(targets.kind, opened, own, found, options)
+    names = _output_names(opened, targets, preprocessing, found, options)
     if check:
-        check(preprocessing.shape, len(opened.class_names))
+        check(preprocessing.shape, len(names))
     given = _given_statistics(opened.name, preprocessing.channels, options) if is_new else {}
-    _require_fitting(splits.values(), preprocessing, options)
+    plan = _Loading(preprocessing, targets, len(names), options)
+    plan.require_fitting(splits, found)
 
-    loaded = _as_splits(splits, preprocessing, options)
+    loaded = plan.as_splits(splits)
     if ancestors is not None and (mended := redrawn(loaded, ancestors, options)):
         splits |= {role: examples for role, (examples, _) in mended.items()}
-        loaded = _as_splits(splits, preprocessing, options)
+        loaded = plan.as_splits(splits)
         for role in loaded.keys() & mended:
             loaded[role].known_identities[None] = mended[role][1]
     if tests_itself and options.test_source.startswith(affnist.PREFIX):
-        generated = {TEST: affnist.transformed(splits[TEST], options)}
-        loaded |= _as_splits(generated, preprocessing, options)
+        loaded |= plan.as_splits({TEST: affnist.transformed(splits[TEST], options)})
     for split in loaded.values():
         split.load()
     if is_new:
         preprocessing = _with_statistics(preprocessing, loaded[TRAIN], given, options.normalise)
-    return Dataset(
-        opened.class_names, loaded[TRAIN], loaded.get(VALIDATION), loaded[TEST], preprocessing
-    )
+        targets = _measured(targets, loaded[TRAIN])
+    held_out = loaded.get(VALIDATION), loaded[TEST]
+    return Dataset(names, loaded[TRAIN], *held_out, preprocessing, targets)
+
+
+def _training_source(source: SourceLike, options: Options, kind: str, is_new: bool) -> Source:
+    opened = labels.with_names(read_source(source, options, kind), options.class_names)
+    require_kind(opened, kind)
+    if is_new:
+        opened.require_known_keys()
+        labels.require_keys_apply(opened, options)
+    if options.group_column and any(e.groups is None for e in opened.splits.values()):
+        raise UserError(
+            f"--config.data.group_column is {options.group_column!r}, but {opened.name} is no "
+            "table with such a column. Among arrays, give the key groups."
+        )
+    opened = labels.without(opened, options.exclude_classes)
+    if is_new and kind == CLASSIFICATION:
+        labels.require_one_class_a_label(opened, options)
+    if is_new and kind == MULTILABEL:
+        labels.require_distinct_labels(opened, options)
+    return opened
+
+
+def _divided(opened: Source, options: Options, kind: str, tests_itself: bool) -> Splits:
+    splits = three_splits(opened, options, needs_test=tests_itself)
+    if not tests_itself:
+        splits[TEST] = _examples_to_score(options.test_source, opened.class_names, options, kind)
+    if 0 < (n := options.test_limit) < len(test := splits[TEST]):
+        splits[TEST] = test.take(np.arange(n), f"the first {n:,} images of {test.description}")
+    require_groups_apart(splits)
+    if kind == CLASSIFICATION:
+        labels.require_trainable(opened, splits)
+    if kind == MULTILABEL:
+        warn_of_untrained(opened, splits[TRAIN])
+    return splits
+
+
+def _surveyed(splits: Splits, targets: Targets, options: Options) -> tuple[Splits, Splits]:
+    """The readable examples, and their targets where those are images too."""
+    splits = survey(splits, options)
+    return dense.survey_targets(splits, options) if targets.are_dense else (splits, {})
+
+
+def _choose_targets(
+    kind: str, opened: Source, splits: Splits, found: Splits, options: Options
+) -> Targets:
+    """What must be settled before the targets are loaded. `_measured` adds the rest."""
+    found = {role: found[role] for role in splits if role in found}
+    if kind == SEGMENTATION:
+        return dense.choose_classes(found, opened.class_names, opened.name, options)
+    if kind == RECONSTRUCTION:
+        return dense.choose_range(Targets(kind, are_inputs=not found), found or splits, options)
+    return Targets(kind)
+
+
+def _measured(targets: Targets, train: Split) -> Targets:
+    if targets.kind == REGRESSION:
+        return standardising(train.targets)
+    if targets.kind != RECONSTRUCTION or train.preprocessing.dtype == "uint8":
+        return targets
+    low, high, *_ = _spread((train.paired or train).sample())
+    scale = np.where(low < high, high - low, 1)
+    return dataclasses.replace(targets, offset=low.tolist(), scale=scale.tolist())
+
+
+def _output_names(
+    opened: Source, targets: Targets, inputs: Preprocessing, found: Splits, options: Options
+) -> tuple[str, ...]:
+    if targets.kind == SEGMENTATION:
+        return opened.class_names or tuple(map(str, targets.mask_values))
+    if targets.kind != RECONSTRUCTION:
+        return opened.class_names
+    own = found[TRAIN].shapes[:, 2].max() if TRAIN in found else inputs.channels
+    return tuple(f"channel{index}" for index in range(options.channels or own))
 
 
 def open_evaluation(
@@ -126,6 +207,7 @@ def open_evaluation(
     class_names: Sequence[str],
     preprocessing: Preprocessing,
     options: Options = DEFAULTS,
+    targets: Targets = CLASSES,
 ) -> Split:
     """The test split of ``source``, or all of it if it has no splits, as a trained model needs it.
 
@@ -140,102 +222,69 @@ def open_evaluation(
     known: Any = {"layout": options.layout or preprocessing.layout, "dtype": preprocessing.dtype}
     options = dataclasses.replace(options, **known)
     preprocessing = preprocessing.described_by(options)
-    splits = _survey({TEST: _examples_to_score(source, class_names, options)}, options)
-    _require_on_scale(splits[TEST], preprocessing)
-    return _load_to_score(splits, preprocessing, options)
+    examples = _examples_to_score(source, class_names, options, targets.kind, is_new=True)
+    splits, found = _surveyed({TEST: examples}, targets, options)
+    require_on_scale(splits[TEST], preprocessing)
+    return _Loading(preprocessing, targets, len(class_names), options).to_score(splits, found)
 
 
 def open_undivided(
-    source: SourceLike, class_names: Sequence[str], preprocessing: Preprocessing, options: Options
+    source: SourceLike,
+    class_names: Sequence[str],
+    preprocessing: Preprocessing,
+    options: Options,
+    targets: Targets,
 ) -> Split:
     """`open_evaluation` for the images that `open_dataset` draws its held-out splits from."""
-    examples = _examples_to_score(source, class_names, options, (TRAIN, VALIDATION, TEST))
-    return _load_to_score(_survey({TEST: examples}, options), preprocessing, options)
-
-
-def _load_to_score(splits: _Splits, preprocessing: Preprocessing, options: Options) -> Split:
-    _require_fitting(splits.values(), preprocessing, options)
-    split = _as_splits(splits, preprocessing, options)[TEST]
-    split.load()
-    return split
+    preferred = TRAIN, VALIDATION, TEST
+    examples = _examples_to_score(source, class_names, options, targets.kind, preferred)
+    plan = _Loading(preprocessing, targets, len(class_names), options)
+    return plan.to_score(*_surveyed({TEST: examples}, targets, options))
 
 
 def _examples_to_score(
     source: SourceLike,
     class_names: Sequence[str],
     options: Options,
+    kind: str,
     preferred: Sequence[str] = (TEST, VALIDATION, TRAIN),
+    is_new: bool = False,
 ) -> Examples:
     if isinstance(source, str) and source.startswith(affnist.PREFIX):
         if original := source.removeprefix(affnist.PREFIX):
-            examples = _examples_to_score(original, class_names, options)
+            examples = _examples_to_score(original, class_names, options, kind, is_new=is_new)
             return affnist.transformed(examples, options)
         raise UserError(f"Name the source to transform, as in {affnist.PREFIX}{options.source}.")
-    opened = read_source(source, options)
+    opened = read_source(source, options, kind)
+    require_kind(opened, kind)
+    if is_new:
+        opened.require_known_keys()
     if not set(opened.class_names) & {*class_names, *options.exclude_classes}:
         opened = labels.with_names(opened, options.class_names)
     split = next(split for split in preferred if split in opened.splits)
     opened = dataclasses.replace(opened, splits={split: opened.splits[split]})
     opened = labels.without(opened, options.exclude_classes)
-    return labels.matched(opened, opened.splits[split], class_names, options)
+    if kind == CLASSIFICATION:
+        return labels.matched(opened, opened.splits[split], class_names, options)
+    if kind in (MULTILABEL, REGRESSION):
+        return matched_columns(opened, opened.splits[split], class_names)
+    if kind == SEGMENTATION and opened.class_names not in ((), tuple(class_names)):
+        raise UserError(
+            f"The classes of {opened.name} are {some(map(repr, opened.class_names), 10)}, but the "
+            f"model's are {some(map(repr, class_names), 10)}. Give the same, in that order."
+        )
+    return opened.splits[split]
 
 
-def _survey(splits: _Splits, options: Options) -> _Splits:
-    """A first pass over the images: the readable ones, with their shapes and extents."""
-    readable, corrupt, cut = {}, list[str](), list[tuple[str, float]]()
-    for role, examples in splits.items():
-        images, rows = examples.images, examples.rows
-        if images.shape:
-            readable[role] = dataclasses.replace(examples, extents=images.extents(rows))
-            continue
-        measure = partial(_measures, examples, options.skip_corrupt)
-        job = Job(measure, _MEASURES, options.workers)
-        table = cached(examples, "measures", partial(job.gather, examples, "Checking images"))
-        for index in np.flatnonzero(table["shape"][:, 0] == 0).tolist():  # Skipped earlier.
-            table[index] = measure(index)
-        good = table["shape"][:, 0] > 0
-        corrupt += map(images.name, rows[~good])
-        if not good.any():
-            raise UserError(f"No image of {examples.description} can be read: {some(corrupt)}.")
-        shapes, found, is_cut = table["shape"], table["extent"], table["is_cut"]
-        cut += zip(map(images.name, rows[is_cut]), found["high"][is_cut], strict=True)
-        extents = list(map(Extent._make, np.unique(found[good]).tolist()))
-        readable[role] = dataclasses.replace(examples, shapes=shapes, extents=extents).take(good)
-    if corrupt:
-        files = "file" if len(corrupt) == 1 else "files"
-        log.warning("Skipped %d corrupt %s: %s.", len(corrupt), files, some(corrupt, 10))
-    require_enough_bits(cut, options.dtype, options)
-    return readable
-
-
-def _measures(examples: Examples, skip_corrupt: bool, index: int) -> Measures:
-    try:
-        return examples.images.measure(examples.rows[index])
-    except UserError as error:
-        if skip_corrupt:
-            return Measures((0, 0, 0), Extent("", 0, 0, False))
-        raise UserError(f"{error}\nTo skip such files: --config.data.skip_corrupt") from error
-
-
-def _choose_scale(splits: Sequence[Examples], options: Options) -> Scale:
-    if options.dtype == "float32":
-        return Scale({})
-    if options.pixel_range:
-        return given_scale(options.pixel_range, (e for split in splits for e in split.extents))
-    return conventional_scale([(e.title, e.extents) for e in splits])
-
-
-def _require_on_scale(examples: Examples, preprocessing: Preprocessing) -> None:
-    if preprocessing.dtype == "uint8":
-        in_file = bool(examples.images.location)
-        preprocessing.scale.require_suited(examples.extents, len(examples), examples.title, in_file)
-
-
-def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:
-    """The size and channels for a model that trains on images of these ``shapes``."""
+def _choose_geometry(splits: Splits, options: Options) -> Preprocessing:
+    """The size and channels for a model that trains on these."""
+    shapes, rate, buckets = splits[TRAIN].shapes, splits[TRAIN].sample_rate, tuple[int, ...]()
+    lengths = [examples.shapes[:, 1] for examples in splits.values()]
+    if is_series(options.layout) and (rate or any(map(np.ptp, lengths))):
+        buckets = buckets_for(np.concatenate(lengths))
     # The median is the size of any majority, and no few odd images can move it far.
     size = options.image_size or np.sort(shapes[:, :2], axis=0)[(len(shapes) - 1) // 2].tolist()
-    height, width = size[0], size[-1]
+    height, width = size[0], buckets[-1] if buckets else size[-1]
     content_size: tuple[int, ...] = ()
     if options.canvas:
         content_size = shrunk_to_fit(height, width, options.canvas)
@@ -253,51 +302,77 @@ def _choose_geometry(shapes: np.ndarray, options: Options) -> Preprocessing:
         layout=options.layout,
         dtype=options.dtype,
         interpolation=options.interpolation or "bilinear",
+        buckets=buckets,
+        sample_rate=rate,
     )
 
 
-def _require_fitting(splits: Iterable[Examples], geometry: Preprocessing, options: Options) -> None:
-    """Refuses shapes that cannot be brought to the model's, and says how many others are."""
-    full = geometry.height, geometry.width
-    size, total, resized, converted = geometry.content_size or full, 0, 0, 0
-    for examples in splits:
-        shapes, first, counts = np.unique(examples.shapes, True, return_counts=True, axis=0)
-        for shape, row, count in zip(shapes.tolist(), examples.rows[first], counts, strict=True):
-            name = examples.description if len(shapes) == 1 else examples.images.name(row)
-            require_fit(shape, geometry, name)
-            require_known_bands(shape[2], geometry.channels, options, name)
-            total += count
-            resized += count * (tuple(shape[:2]) not in (size, full))
-            converted += count * (shape[2] != geometry.channels)
-    if resized:
-        log.info(
-            "%d of %d images are resized and centre-cropped to %d×%d (data.image_size).",
-            *(resized, total, *size),
-        )
-    if converted:
-        kind = "grey" if geometry.channels == 1 else "colour"
-        log.info("%d of %d images are converted to %s.", converted, total, kind)
+@dataclasses.dataclass(frozen=True)
+class _Loading:
+    """All that turns surveyed examples into splits. A model has so many ``outputs``."""
 
+    preprocessing: Preprocessing
+    targets: Targets
+    outputs: int
+    options: Options
 
-def _as_splits(splits: _Splits, preprocessing: Preprocessing, options: Options) -> dict[str, Split]:
-    """Chooses between memory and a stream. Nothing is decoded yet."""
-    image_bytes = math.prod(preprocessing.shape) * np.dtype(preprocessing.dtype).itemsize
-    to_decode = sum(len(e) for e in splits.values() if not is_ready(e, preprocessing))
-    is_large = options.stream is None and to_decode * image_bytes > _LARGE_BYTES
-    is_cropped = options.resized_crop and TRAIN in splits
-    to_keep = sum(len(e) for role, e in splits.items() if not (is_cropped and role == TRAIN))
-    room = room_for_images() - to_keep * image_bytes
-    stream = bool(options.stream) or (is_large and room < 0)
-    readers = {role: Reader(e, preprocessing) for role, e in splits.items() if len(e)}
-    if is_cropped:
-        train, factors = splits[TRAIN], np.ones(len(splits[TRAIN]), int)
-        if train.images.location and options.reduced_decoding:
-            factors = reduction_factors(train.shapes, preprocessing)
-        depths = np.where(train.shapes[:, 2] == 3, 4, train.shapes[:, 2])  # Pillow pads RGB.
-        size = (train.shapes[:, :2].prod(axis=1, dtype=float) * depths / factors**2).sum()
-        keeps = train.images.location and not stream and size <= room
-        readers[TRAIN] = Reader(train, preprocessing, factors, {} if keeps else None)
-    return {role: Split(r, stream, is_large, options.workers) for role, r in readers.items()}
+    def require_fitting(self, splits: Splits, found: Splits) -> None:
+        """``found`` holds the surveyed targets, where those are images."""
+        require_fitting(splits.values(), self.preprocessing, self.options)
+        if not self.targets.are_dense:
+            return
+        if self.preprocessing.buckets:
+            raise UserError(
+                f"{self.targets.kind.title()} needs arrays or .npy files of one length, and takes "
+                "neither recordings nor series of different lengths. Cut them into windows."
+            )
+        for role, examples in splits.items():
+            if (role in found) == self.targets.are_inputs:
+                has, trains = ("has", "without") if role in found else ("lacks", "with")
+                raise UserError(
+                    f"The model trains {trains} target images, but {examples.description} {has} "
+                    "them. Give both or neither."
+                )
+        dense.require_readable_as(found, self.targets, self._target_geometry(), self.options)
+
+    def to_score(self, splits: Splits, found: Splits) -> Split:
+        self.require_fitting(splits, found)
+        split = self.as_splits(splits)[TEST]
+        split.load()
+        return split
+
+    def as_splits(self, splits: Splits) -> dict[str, Split]:
+        """Chooses between memory and a stream. Nothing is decoded yet."""
+        preprocessing, options = self.preprocessing, self.options
+        is_paired = self.targets.are_dense and not self.targets.are_inputs
+        made = [preprocessing, self._target_geometry()] if is_paired else [preprocessing]
+        image_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in made)
+        to_decode = sum(len(e) for e in splits.values() if not is_ready(e, preprocessing))
+        is_large = options.stream is None and to_decode * image_bytes > _LARGE_BYTES
+        is_cropped = options.resized_crop and TRAIN in splits
+        to_keep = sum(len(e) for role, e in splits.items() if not (is_cropped and role == TRAIN))
+        room = room_for_images() - to_keep * image_bytes
+        stream = bool(options.stream) or (is_large and room < 0)
+        readers = {role: Reader(e, preprocessing) for role, e in splits.items() if len(e)}
+        if is_cropped:
+            train, factors = splits[TRAIN], np.ones(len(splits[TRAIN]), int)
+            # A shrunk image would get another crop than its target.
+            if train.images.location and options.reduced_decoding and not is_paired:
+                factors = reduction_factors(train.shapes, preprocessing)
+            depths = np.where(train.shapes[:, 2] == 3, 4, train.shapes[:, 2])  # Pillow pads RGB.
+            size = (train.shapes[:, :2].prod(axis=1, dtype=float) * depths / factors**2).sum()
+            keeps = train.images.location and not stream and size <= room
+            readers[TRAIN] = Reader(train, preprocessing, factors, {} if keeps else None)
+
+        def split(reader: Reader) -> Split:
+            beside = is_paired and dense.reader_beside(reader, self.targets, made[-1], options)
+            paired = Split(beside, stream, is_large, options.workers) if beside else None
+            return Split(reader, stream, is_large, options.workers, paired)
+
+        return {role: split(reader) for role, reader in readers.items()}
+
+    def _target_geometry(self) -> Preprocessing:
+        return dense.geometry_of(self.targets, self.outputs, self.preprocessing)
 
 
 def _given_statistics(source: str, channels: int, options: Options) -> dict[str, tuple[float, ...]]:

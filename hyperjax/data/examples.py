@@ -1,18 +1,22 @@
-"""What a source yields: labelled images, not yet decoded, by the name of their split."""
+"""What a source yields: images, not yet decoded, and their targets, by the name of their split."""
 
 import dataclasses
 import enum
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hyperjax.data.files import log
+from hyperjax.data.files import log, some
 from hyperjax.data.images import Images
 from hyperjax.data.scale import Extent
+from hyperjax.errors import UserError
 
 TRAIN, VALIDATION, TEST = "training", "validation", "test"
+# The kinds of targets bear the names of their tasks.
+CLASSIFICATION, MULTILABEL, REGRESSION = "classification", "multilabel", "regression"
+SEGMENTATION, RECONSTRUCTION = "segmentation", "reconstruction"
 _SPLIT_WORDS = {
     TRAIN: {"train", "training"},
     VALIDATION: {"val", "valid", "validation", "dev"},
@@ -24,9 +28,12 @@ _FILLER = re.compile(r"((data)?sets?|data|images?|imgs?|pics|photos|files|sample
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Some ``rows`` of ``images``, with a label for each.
+    """Some ``rows`` of ``images``, with a label for each. Where there are no classes, it is 0.
 
     Attributes:
+        targets: For every row of the images, any other target: a row of numbers, or an image.
+        groups: For every row likewise, any group, such as its speaker.
+        sample_rate: Of recordings, once they have been checked.
         is_published: Their source gives them as one of its splits.
         shapes: Each image's height, width and channels, once they have been checked.
         extents: What their pixels are like, likewise.
@@ -41,6 +48,9 @@ class Examples:
     is_published: bool = False
     extents: Sequence[Extent] = ()
     affine_seed: int | None = None
+    targets: np.ndarray | Images | None = None
+    groups: np.ndarray | None = None
+    sample_rate: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,6 +63,12 @@ class Examples:
     def take(self, which: np.ndarray, description: str = "") -> "Examples":
         parts: Any = {key: getattr(self, key)[which] for key in ("rows", "labels", "shapes")}
         return dataclasses.replace(self, **parts, description=description or self.description)
+
+    def of_targets(self) -> "Examples":
+        """The same rows of the targets, which must be images."""
+        assert isinstance(self.targets, Images)
+        shapes = np.broadcast_to(self.targets.shape or 0, (len(self), 3))
+        return Examples(self.targets, self.rows, self.labels, shapes, self.description)
 
     def relabel(self, new_labels: Iterable[int]) -> "Examples":
         """Gives class ``i`` the label ``new_labels[i]``, and drops it if that is negative."""
@@ -79,6 +95,31 @@ class Source:
     one_hot_columns: int = 0
     advice: str = ""
     """Where else the classes may be, should these not do."""
+    kind: str = CLASSIFICATION
+    unknown_keys: tuple[str, ...] = ()
+
+    @property
+    def has_recordings(self) -> bool:
+        return any(examples.images.are_recordings for examples in self.splits.values())
+
+    def require_known_keys(self) -> None:
+        """A misspelt key would lose a split or the groups without a word."""
+        if self.unknown_keys:
+            raise UserError(
+                f"There is an unknown key in {self.name}: {some(map(repr, self.unknown_keys))}. "
+                "Remove or rename it.\nThe keys are x, y and groups, alone or as in x_train, x_val "
+                "and x_test, and class_names."
+            )
+
+    def with_parts(self, **by_split: Mapping[str, Any]) -> "Source":
+        """A copy whose examples have other fields, such as ``groups``, in some splits."""
+        splits = {
+            split: dataclasses.replace(
+                e, **{k: x[split] for k, x in by_split.items() if split in x}
+            )
+            for split, e in self.splits.items()
+        }
+        return dataclasses.replace(self, splits=splits)
 
 
 def split_named(name: str, alone: bool = False) -> str | None:

@@ -93,19 +93,24 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def only_images(folder: Path, files: Iterable[str]) -> list[str]:
-    """Those of ``files`` that are named like images, with a notice of the others."""
+def only_images(folder: Path, files: Iterable[str], recordings: bool = False) -> list[str]:
+    """Those of ``files`` that are named like images or ``recordings``, and a notice of others."""
+    is_wanted, kind = (is_recording, "recordings") if recordings else (is_image, "images")
     images: list[str] = []
     others: list[str] = []
     for file in files:
-        (images if is_image(file) else others).append(file)
+        (images if is_wanted(file) else others).append(file)
     if images and others:
-        log.warning("Ignored in %s, as not named like images: %s.", folder, some(others))
+        log.warning("Ignored in %s, as not named like %s: %s.", folder, kind, some(others))
     return images
 
 
 def is_image(file: str) -> bool:
     return file[file.rfind(".") :].lower() in _formats_by_extension()
+
+
+def is_recording(file: str) -> bool:
+    return file.lower().endswith((".wav", ".flac"))
 
 
 @functools.cache

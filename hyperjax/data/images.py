@@ -1,4 +1,4 @@
-"""Images as they are stored, in arrays or in files, and the decoding of files."""
+"""Images and series as they are stored, in arrays or in files, and the decoding of files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from hyperjax.data.arrays import as_batch, channels_last, is_npy, read_npy, require_finite
-from hyperjax.data.files import composed, digest, file_version, image_formats, reading, some
+from hyperjax.data.files import (
+    composed,
+    digest,
+    file_version,
+    image_formats,
+    is_recording,
+    reading,
+    some,
+)
 from hyperjax.data.options import Options
 from hyperjax.data.scale import Extent
 from hyperjax.errors import UserError
@@ -42,6 +50,7 @@ class Measures(NamedTuple):
     shape: tuple[int, ...]
     extent: Extent
     is_cut: bool = False
+    sample_rate: int = 0
 
 
 class Images(abc.ABC):
@@ -58,6 +67,7 @@ class Images(abc.ABC):
     """What the user calls all of them, where that says more than the name of their split."""
     extent: Extent | None = None
     """That of all of them together, where they are one array."""
+    are_recordings: bool = False
 
     @abc.abstractmethod
     def read(self, row: int, factor: int = 1) -> Pixels:
@@ -108,18 +118,43 @@ class ArrayImages(Images):
         return digest(self.array[row] for row in rows)
 
 
+class ListedSeries(Images):
+    """Arrays ``(1, steps, channels)`` of different lengths."""
+
+    def __init__(self, series: Sequence[np.ndarray], key: str, title: str) -> None:
+        if len(channels := {each.shape[-1] for each in series}) > 1:
+            raise UserError(
+                f"The series of {title} have {some(sorted(channels))} channels. Give them all the "
+                "same, and check --config.data.layout."
+            )
+        self._steps, self.key, self.title = np.concatenate(series, 1), key, title
+        self._starts = np.cumsum([0, *(each.shape[1] for each in series)])
+        self.extent = Extent.of(self._steps[0])
+
+    def read(self, row: int, factor: int = 1) -> np.ndarray:
+        return self._steps[:, self._starts[row] : self._starts[row + 1]]
+
+    def name(self, row: int) -> str:
+        return f"{self.key}[{row}]"
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return digest(map(self.read, rows))
+
+
 class FileImages(Images):
-    """Image files, or ``.npy`` files of one example each, relative to ``root`` or in full.
+    """Images, recordings, or ``.npy`` files of one example each, relative to ``root`` or in full.
 
     An array has the axes of ``layout`` but the first. Without that, any channels are last.
     """
 
     def __init__(self, root: Path, files: Sequence[str], layout: str = "") -> None:
         self._root, self._layout, self.location = root, layout, str(root.resolve())
-        self._files = files
+        self._files, self.are_recordings = files, any(map(is_recording, files))
 
     def read(self, row: int, factor: int = 1) -> Pixels:
         name = self.name(row)
+        if is_recording(name):
+            return read_recording(name)[0]
         if not is_npy(name):
             return decode(content_of(name), name, factor)
         batch = as_batch(read_npy(Path(name)), name, self._layout, is_one=True)
@@ -127,6 +162,9 @@ class FileImages(Images):
 
     def measure(self, row: int) -> Measures:
         name = self.name(row)
+        if is_recording(name):
+            samples, rate = read_recording(name)
+            return Measures(samples.shape, Extent.of(samples), sample_rate=rate)
         return super().measure(row) if is_npy(name) else measure(content_of(name), name)
 
     def name(self, row: int) -> str:
@@ -142,6 +180,29 @@ class FileImages(Images):
 def content_of(path: str | Path) -> bytes:
     with reading(path, "an image", _REMEDY):
         return Path(path).read_bytes()
+
+
+def read_recording(path: str | Path) -> tuple[np.ndarray, int]:
+    """float32 ``(1, samples, channels)``, in which full scale is ±1, and the sample rate."""
+    import soundfile
+
+    with reading(path, "a recording", _REMEDY):
+        content = io.BytesIO(Path(path).read_bytes())
+        try:
+            samples, rate = soundfile.read(content, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:  # Its message would name the buffer.
+            raise ValueError(error.error_string) from None
+    return as_batch(samples, str(path), "NTC", is_one=True), rate
+
+
+def decode_indices(content: bytes, name: str) -> np.ndarray:
+    """A mask's pixels, with a palette's indices and not its colours. Alpha is left aside."""
+    with _opened(content, name) as image:
+        if image.format in ("JPEG", "MPO"):
+            raise UserError(f"{name} is a JPEG, which blurs a mask's values. Save it as a PNG.")
+        is_colour = image.mode in ("RGB", "RGBA", "CMYK")
+        pixels = np.atleast_3d(np.asarray(image))[..., : 3 if is_colour else 1]
+        return _turned(pixels, image)
 
 
 def decode(content: bytes, name: str, factor: int = 1) -> Pixels:
@@ -189,8 +250,12 @@ def upright(image: Image.Image, name: str) -> np.ndarray:
             if image.mode in ("P", "PA") and (pixels == pixels[..., :1]).all():
                 pixels = pixels[..., :1]
     require_finite(pixels, name)
-    # Pillow's exif_transpose also writes the tags back, and fails on any of an odd type.
-    swap, down, across = _turn(image)  # Only now: loading turns a TIFF, and clears its tag.
+    return _turned(pixels, image)
+
+
+def _turned(pixels: np.ndarray, loaded: Image.Image) -> np.ndarray:
+    """Pillow's exif_transpose also writes the tags back, and fails on any of an odd type."""
+    swap, down, across = _turn(loaded)  # Loading turns a TIFF, and clears its tag.
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
 
 

@@ -8,10 +8,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyperjax.data.arrays import RGBA, as_batch, channels_last, is_npy, layout_of, read_npy
-from hyperjax.data.files import existing, find_images, is_image, some, user_path, walk
-from hyperjax.data.images import content_of, decode, is_deep_colour, require_enough_bits, upright
+from hyperjax.data.files import (
+    existing,
+    find_images,
+    is_image,
+    is_recording,
+    only_images,
+    some,
+    user_path,
+    walk,
+)
+from hyperjax.data.images import (
+    content_of,
+    decode,
+    is_deep_colour,
+    read_recording,
+    require_enough_bits,
+    upright,
+)
 from hyperjax.data.options import DEFAULTS, Options
-from hyperjax.data.preprocessing import Preprocessing, fit, require_fit, require_known_bands, scaled
+from hyperjax.data.preprocessing import (
+    Preprocessing,
+    fit,
+    require_fit,
+    require_known_bands,
+    require_sample_rate,
+    scaled,
+)
 from hyperjax.data.scale import Extent
 from hyperjax.data.sources.arrays import read_examples
 from hyperjax.errors import UserError
@@ -32,6 +55,7 @@ def read_images(
     ``images`` is one array with a batch axis, or a sequence of paths, Pillow images and arrays.
     The ``layout`` and ``pixel_range`` of ``options`` describe them, if they differ from training's.
     An array's last band is alpha only with ``alpha`` or ``channels``, as in `open_dataset`.
+    Series of different lengths come back as an array of arrays.
 
     >>> images = [np.ones((60, 80, 3)), np.zeros((28, 28), np.uint8)]
     >>> batch = hj.data.read_images(images, hj.data.Preprocessing(28, 28, 1))
@@ -49,6 +73,8 @@ def read_images(
         for in_file, members in found.items():
             names, extents, counts = zip(*members, strict=True)
             preprocessing.scale.require_suited(extents, sum(counts), some(names), in_file)
+    if preprocessing.buckets:
+        return np.fromiter(fitted, object, len(fitted))
     return np.array(fitted, preprocessing.dtype).reshape(-1, *preprocessing.shape)
 
 
@@ -58,6 +84,8 @@ def find_inputs(
     """The examples in a file, or in the files of a folder."""
     path, preprocessing = existing(given), preprocessing.described_by(options)
     files = list(walk(path)) if path.is_dir() else []
+    if preprocessing.is_series and (recordings := only_images(path, files, recordings=True)):
+        return [Input(str(path / file), path / file) for file in recordings]
     if any(map(is_npy, files)) and (preprocessing.is_series or not any(map(is_image, files))):
         return [Input(str(path / file), path / file) for file in files if is_npy(file)]
     if path.suffix.lower() == ".npz":
@@ -88,7 +116,7 @@ def _batches(
     """Each array or file with channels last, its name, and whether it is an image file."""
     from PIL import Image
 
-    if hasattr(images, "shape"):
+    if hasattr(images, "shape") and getattr(images, "dtype", None) != np.dtype(object):
         if len(images.shape) == 3 and images.shape[2] <= RGBA and len(preprocessing.layout) != 3:
             raise UserError(
                 f"It is ambiguous whether an array of shape {images.shape} is one image or a batch "
@@ -103,6 +131,10 @@ def _batches(
         name = str(image) if is_path else f"images[{index}]"
         if isinstance(image, Image.Image):
             yield upright(image, name)[None], name, True
+        elif is_path and is_recording(name):
+            samples, rate = read_recording(user_path(image))
+            require_sample_rate(rate, preprocessing, name)
+            yield samples[None], name, True
         elif is_path and not is_npy(name):
             content = content_of(user_path(image))
             pixels = np.asarray(decode(content, name))

@@ -4,15 +4,24 @@ import collections
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hyperjax.data.examples import TRAIN, Examples, Naming, Source
+from hyperjax.data.examples import (
+    CLASSIFICATION,
+    MULTILABEL,
+    REGRESSION,
+    TRAIN,
+    Examples,
+    Naming,
+    Source,
+)
 from hyperjax.data.files import composed, log, reading, some
 from hyperjax.data.images import Images
 from hyperjax.data.options import Options
+from hyperjax.data.targets import other_task
 from hyperjax.errors import UserError
 
 # What a missing value becomes as text.
@@ -52,6 +61,16 @@ def as_labels(given: ArrayLike, name: str) -> np.ndarray:
     return labels.astype(np.int64)
 
 
+def as_groups(given: ArrayLike, name: str) -> np.ndarray:
+    """Text. Spellings that `_plain` joins are one group, since parting a group is the harm."""
+    if np.ndim(given) != 1:
+        raise UserError(f"{name} has the shape {np.shape(given)}. Give one group for each image.")
+    values, positions = np.unique(as_labels(given, name).astype(str), return_inverse=True)
+    if missing := [text for text in values.tolist() if _MISSING.fullmatch(text)]:
+        raise UserError(f"{name} has the group {missing[0]!r}. Give every image a group.")
+    return np.array([_plain(text) for text in values.tolist()])[positions]
+
+
 def one_hot_columns(labels: ArrayLike) -> int:
     """How many columns labels have if they are one-hot, and else 0."""
     shape = np.shape(labels)
@@ -74,13 +93,9 @@ def labelled_source(
     values = np.unique(np.concatenate([labels for _, labels in splits.values()]))
     texts, are_numbers = [str(value) for value in values.tolist()], values.dtype.kind != "U"
     if listed is None:
-        # Numbers are sorted by value: 2 comes before 10.
-        names = sorted(sorted(texts), key=int if all(map(is_number, texts)) else str)
-        naming = Naming.NUMBERED if are_numbers else Naming.FOUND
+        names, naming = sorted_names(texts), Naming.NUMBERED if are_numbers else Naming.FOUND
     else:
-        names, naming = list(map(str, as_labels(listed, f"class_names in {name}"))), Naming.LISTED
-    if twice := [text for text, count in collections.Counter(names).items() if count > 1]:
-        raise UserError(f"class_names in {name} repeats {some(twice)}. Name each class once.")
+        names, naming = listed_names(listed, name), Naming.LISTED
     index = {text: position for position, text in enumerate(names)}
     if naming is Naming.LISTED and are_numbers:
         positions = _listed_positions(values, index, name, options)
@@ -90,6 +105,13 @@ def labelled_source(
         positions = np.array([index[text] for text in texts])
     indexed = {s: (x, positions[np.searchsorted(values, y)]) for s, (x, y) in splits.items()}
     return indexed_source(name, names, naming, indexed)
+
+
+def listed_names(listed: ArrayLike, source: str) -> list[str]:
+    names = list(map(str, as_labels(listed, f"class_names in {source}")))
+    if twice := [text for text, count in collections.Counter(names).items() if count > 1]:
+        raise UserError(f"class_names in {source} repeats {some(twice)}. Name each class once.")
+    return names
 
 
 def indexed_source(
@@ -103,6 +125,24 @@ def indexed_source(
         shapes = np.broadcast_to(images.shape or 0, (len(rows), 3))
         found[split] = Examples(images, rows, labels[rows], shapes, description, is_published)
     return Source(name, tuple(names), naming, found)
+
+
+def source_with_targets(
+    name: str,
+    kind: str,
+    names: Iterable[str],
+    naming: Naming,
+    splits: Mapping[str, tuple[Images, int, np.ndarray | Images | None]],
+) -> Source:
+    """A source of another ``kind``, from each split's images, their count and their targets."""
+    blank = {split: (x, np.zeros(count, np.int32)) for split, (x, count, _) in splits.items()}
+    source = dataclasses.replace(indexed_source(name, names, naming, blank), kind=kind)
+    return source.with_parts(targets={split: found for split, (*_, found) in splits.items()})
+
+
+def sorted_names(texts: Collection[str]) -> list[str]:
+    """Numbers are sorted by value: 2 comes before 10."""
+    return sorted(sorted(texts), key=int if all(map(is_number, texts)) else str)
 
 
 def _listed_positions(
@@ -188,9 +228,7 @@ def require_one_class_a_label(source: Source, options: Options) -> None:
     is_marked |= len(numbers) == 1 and numbers[0] < 0
     known, spellings, rare = set(names), dict[str, str](), np.median(counts) / 3
     for name, count in zip(names, counts, strict=True):
-        letters = _MARKUP.sub("", unicodedata.normalize("NFKC", name).casefold())
-        plain = str(int(name)) if is_number(name) else "".join(filter(str.isprintable, letters))
-        other = spellings.setdefault(plain, name)
+        other, suited = spellings.setdefault(_plain(name), name), CLASSIFICATION
         parts = set(re.split(r"[\s,+&/]+", name)), set(re.split(r"\s*[,+&/]\s*", name))
         if _MISSING.fullmatch(name) or (is_marked and name == str(numbers[0])):
             fault = (
@@ -201,13 +239,36 @@ def require_one_class_a_label(source: Source, options: Options) -> None:
             fault = f"both {other!r} and {name!r}, so it is ambiguous whether they are one class"
         elif _FRACTION.fullmatch(name):
             fault = f"the label {name!r}, which is a fraction. Give whole numbers or names"
+            suited = REGRESSION
         elif _LIST.fullmatch(name) or any(len(words) > 1 and words <= known for words in parts):
             fault = f"the label {name!r}, which lists several classes. Give each image one"
+            suited = MULTILABEL
         elif count < rare and not is_number(name) and 2 * len(numbers) >= len(names):
             fault = f"classes that are numbers, but a few labels such as {name!r}. Correct those"
         else:
             continue
+        advice = other_task(suited, CLASSIFICATION)
+        raise UserError(f"{source.name} has {fault}.{advice}\n{_EXACT}")
+
+
+def require_distinct_labels(source: Source, options: Options) -> None:
+    """`require_one_class_a_label`, as far as it holds where an example has several."""
+    if source.naming is not Naming.FOUND or options.exact_labels:
+        return
+    spellings: dict[str, str] = {}
+    for name in source.class_names:
+        if _MISSING.fullmatch(name):
+            fault = f"the label {name!r}, which usually marks a gap. For no labels, give none"
+        elif (other := spellings.setdefault(_plain(name), name)) != name:
+            fault = f"both {other!r} and {name!r}, so it is ambiguous whether they are one class"
+        else:
+            continue
         raise UserError(f"{source.name} has {fault}.\n{_EXACT}")
+
+
+def _plain(name: str) -> str:
+    letters = _MARKUP.sub("", unicodedata.normalize("NFKC", name).casefold())
+    return str(int(name)) if is_number(name) else "".join(filter(str.isprintable, letters))
 
 
 def require_trainable(source: Source, splits: Mapping[str, Examples]) -> None:

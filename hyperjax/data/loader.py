@@ -25,7 +25,14 @@ from hyperjax.data.cache import cached
 from hyperjax.data.examples import Examples
 from hyperjax.data.files import digest
 from hyperjax.data.images import ArrayImages, Pixels, shape_of
-from hyperjax.data.preprocessing import Preprocessing, fit, leaves_unchanged, reduced, scaled
+from hyperjax.data.preprocessing import (
+    Preprocessing,
+    fit,
+    leaves_unchanged,
+    padded,
+    reduced,
+    scaled,
+)
 from hyperjax.errors import UserError
 
 _SAMPLE = 2000
@@ -46,6 +53,7 @@ class Purpose(enum.IntEnum):
     TRAINING = 2
     CROP = 3
     AFFINE = 4
+    FOLDS = 5
 
 
 def generator(seed: int, purpose: Purpose, index: int = 0) -> np.random.Generator:
@@ -115,10 +123,15 @@ class Reader:
 
 
 class Split:
-    """Labelled examples of one shape. `open_dataset` and `open_evaluation` make these.
+    """Examples and their targets. `open_dataset` and `open_evaluation` make these.
 
     Attributes:
-        labels: int32 positions in the class names.
+        labels: For classification, int32 positions in the class names.
+        targets: Those labels, or a row of 0s and 1s or of values for each example.
+        paired: Where the targets are masks or images, the split of those. In a mask, the first
+            class is 1, and an ignored pixel 0.
+        groups: Each example's group, or None.
+        lengths: The steps of each series where they differ, or else None.
         description: Where the examples come from, in words.
         is_published: Whether the source gives its own splits.
 
@@ -129,19 +142,31 @@ class Split:
     [(4, 28, 28, 1), (4, 28, 28, 1)]
     """
 
-    def __init__(self, reader: Reader, stream: bool, is_large: bool, workers: int) -> None:
-        self._reader, self.examples = reader, reader.examples
+    def __init__(
+        self,
+        reader: Reader,
+        stream: bool,
+        is_large: bool,
+        workers: int,
+        paired: "Split | None" = None,
+    ) -> None:
+        self._reader, self.examples, self.paired = reader, reader.examples, paired
         self.preprocessing = geometry = reader.preprocessing.unnormalised()
         self.labels: np.ndarray = self.examples.labels.astype(np.int32)
+        rows, stored, groups = self.examples.rows, self.examples.targets, self.examples.groups
+        self.targets = stored[rows] if isinstance(stored, np.ndarray) else self.labels
+        self.groups = None if groups is None else groups[rows]
+        self.lengths = self.examples.shapes[:, 1].astype(np.int32) if geometry.buckets else None
         self.description: str = self.examples.description
         self.is_published: bool = self.examples.is_published
         # A random crop is cut from the original image, so it cannot be made ahead.
         self._is_stream = stream or reader.factors is not None
         # Whether a large split is in memory depends on the machine, so no result may depend on it.
-        self._is_large = is_large or self._is_stream
+        self._is_large = is_large or self._is_stream or bool(geometry.buckets)
         self._images: np.ndarray | None = None
         self.known_identities: dict[Preprocessing | None, np.ndarray] = {}
-        self._job = Job(reader.pixels, np.dtype((geometry.dtype, geometry.shape)), workers)
+        item = np.dtype(object) if geometry.buckets else np.dtype((geometry.dtype, geometry.shape))
+        self._job = Job(reader.pixels, item, workers)
         self._pool: Executor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,7 +174,10 @@ class Split:
 
     @property
     def images(self) -> np.ndarray | None:
-        """Every example, in the preprocessing's ``dtype`` and ``shape``; None for a stream."""
+        """Every example, in the preprocessing's ``dtype`` and ``shape``; None for a stream.
+
+        Series of different lengths are an array of arrays.
+        """
         if self._images is None and not self._is_stream:  # Scoring a run needs only one split.
             self._images = self._load()
         return self._images
@@ -158,6 +186,8 @@ class Split:
         """Decodes the examples now, unless they are many."""
         if not self._is_large:
             self._images = self.images
+        if self.paired:
+            self.paired.load()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -175,8 +205,26 @@ class Split:
 
         With a ``seed``, a training split's random resized crops depend on it and on the example's
         index alone, so give each epoch its own. Without one, images are cropped as for evaluation.
+        Series of different lengths are padded to the longest of their batch.
         """
-        rows = np.asarray(rows)
+        for batch in self._batches(np.asarray(rows), seed):
+            yield batch if self.lengths is None else padded(batch, max(map(len, batch)))
+
+    def target_batches(self, rows: np.ndarray, seed: int | None = None) -> Iterator[np.ndarray]:
+        """The targets that go with `batches`."""
+        if self.paired:
+            return self.paired.batches(rows, seed)
+        return (self.targets[row] for row in np.asarray(rows))
+
+    def target_identities(self) -> np.ndarray:
+        """A uint64 for each example: its label, or a digest of any other target."""
+        if self.paired:
+            return self.paired.identities()
+        if self.targets.ndim == 1:
+            return self.targets.astype(np.uint64)
+        return np.fromiter(map(_identity, self.targets), np.uint64, len(self))
+
+    def _batches(self, rows: np.ndarray, seed: int | None) -> Iterator[np.ndarray]:
         if self.images is not None:
             yield from (self.images[row] for row in rows)
             return
@@ -195,7 +243,8 @@ class Split:
         """Batches to measure statistics on: all the images, or of a large split an even spread."""
         if self._is_large or self.images is None:
             spread = np.linspace(0, len(self) - 1, min(len(self), _SAMPLE))
-            return self._job.map(list(spread.round().astype(int)[:, None]))
+            found = self._job.map(list(spread.round().astype(int)[:, None]))
+            return found if self.lengths is None else (series for (series,) in found)
         return np.array_split(self.images, self.images.size // 2**22 + 1)
 
     def fingerprint(self) -> str:
@@ -219,7 +268,8 @@ class Split:
     def take(self, which: np.ndarray, description: str) -> "Split":
         """The examples that the mask ``which`` chooses, with no random crops."""
         reader = Reader(self.examples.take(which, description), self.preprocessing)
-        part = Split(reader, self._is_stream, self._is_large, self._job.workers)
+        paired = self.paired and self.paired.take(which, description)
+        part = Split(reader, self._is_stream, self._is_large, self._job.workers, paired)
         part._images = self._images if self._images is None or which.all() else self._images[which]
         part.known_identities = {key: x[which] for key, x in self.known_identities.items()}
         return part
@@ -234,6 +284,8 @@ class Split:
         if isinstance(images, ArrayImages) and is_ready(examples, geometry):
             array = scaled(images.array[examples.rows], geometry, images.title, images.extent)
             return np.ascontiguousarray(array).reshape(len(self), *geometry.shape)
+        if geometry.buckets:  # The cache holds plain arrays alone.
+            return self._job.gather(examples, "Reading series")
         return cached(examples, geometry, lambda: self._job.gather(examples, "Decoding images"))
 
     def _identify(self, wanted: Preprocessing | None) -> np.ndarray:

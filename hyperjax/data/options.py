@@ -13,6 +13,7 @@ MAX_SIDE = 8192
 # These say how a source is stored, so they may differ between training and evaluation.
 DESCRIBING_KEYS = (
     "pixel_range", "layout", "alpha", "file_column", "class_column", "split_column",
+    "target_column", "label_separator", "ignore_index", "target_pattern",
     "file_pattern", "folders_are_classes", "class_names", "first_label", "exclude_classes",
     "exact_labels", "skip_corrupt", "tfds_dir", "tfds_mirror", "stream", "workers",
 )  # fmt: skip
@@ -21,6 +22,14 @@ _NOT_FOR_SERIES = (
     "squeeze", "erase",
 )  # fmt: skip
 _NOT_FOR_FLOATS = ("pixel_range", "channels", "canvas", "resized_crop", "erase")
+
+_WITH_CLASSES = ("classification", "reconstruction")  # An autoencoder may choose among classes.
+_ONLY_FOR = {
+    **dict.fromkeys(["per_class", "exclude_classes", "first_label"], _WITH_CLASSES),
+    "label_separator": ("multilabel",),
+    "ignore_index": ("segmentation",),
+    "target_pattern": ("segmentation", "reconstruction"),
+}
 
 _CIFAR = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2023, 0.1994, 0.2010)}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -68,6 +77,10 @@ class Options(schema.Section):
         test_fraction: Held out where the source has no test split.
         test_on_validation: Where the source has a validation split and no test split, test on the
             former, as is usual for ImageNet.
+        folds: Cross-validation: cut the training data into this many folds, and test on one.
+        fold: That one's number, from 0.
+        group_column: The heading of a table's column of groups, such as patients. A group stays in
+            one split. None also leaves aside the ``groups`` among arrays.
         split_seed: Seeds held-out splits, ``per_class`` and generated images.
         per_class: Train on at most this many images of each class; 0 for all.
         exclude_classes: Names of classes to leave out.
@@ -78,8 +91,12 @@ class Options(schema.Section):
         folders_are_classes: The source's own folders are classes, whatever they are called.
         file_column: The heading of a table's column of files, where it is not a plain one.
         class_column: Likewise, of its classes.
+        target_column: Likewise, of its masks or target images, or those of its values, as ``x,y``.
         split_column: Likewise, of its splits; None if no column holds splits.
+        label_separator: What stands between the labels in a cell; empty for ``|``, ``;`` or ``,``.
+        ignore_index: The value in a mask that marks pixels with no label.
         file_pattern: The path of a table's file, from the table's folder; ``{}`` is the cell.
+        target_pattern: Likewise, of its mask or target image.
         layout: The axes of arrays: ``NHW``, ``NWH``, ``NHWC``, ``NCHW``, or for series ``NTC``
             or ``NCT``; empty to tell them from the shape.
         dtype: ``uint8`` makes 8-bit pixels of the values, and ``float32`` keeps them unscaled.
@@ -164,9 +181,23 @@ class Options(schema.Section):
     alpha: bool | None = None
     reduced_decoding: bool = True
     allow_ambiguous: bool = False
+    target_column: str = ""
+    target_pattern: _Pattern = "{}"
+    label_separator: str = ""
+    ignore_index: int | None = None
+    group_column: str | None = ""
+    folds: Annotated[int, Must("2 or more, or 0 for none", lambda x: x == 0 or x > 1)] = 0
+    fold: Count = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fold >= max(self.folds, 1):
+            raise UserError(
+                f"--config.data.fold counts from 0, and must be below --config.data.folds, which "
+                f"is {self.folds}; got {self.fold}."
+            )
+        if self.folds and self.test_source:
+            raise UserError("A fold is the test split, so give data.folds or data.test_source.")
         if is_series(self.layout):
             self._refuse(_NOT_FOR_SERIES, f"series (data.layout={self.layout})")
         if self.dtype == "float32":
@@ -184,6 +215,22 @@ class Options(schema.Section):
             advice = suggestion(key, DESCRIBING_KEYS, f"Give {', '.join(DESCRIBING_KEYS)}.")
             raise UserError(f"data.{key} does not say how data is stored. {advice}")
         return dataclasses.replace(self, **{"pixel_range": (), **given})
+
+    def for_recordings(self) -> "Options":
+        """Recordings are series of unscaled values, with no key to say so.
+
+        >>> hj.data.Options().for_recordings().layout
+        'NTC'
+        """
+        layout = self.layout if is_series(self.layout) else "NTC"
+        return dataclasses.replace(self, layout=layout, dtype="float32")
+
+    def require_suited(self, task: str) -> None:
+        """Refuses the keys that mean nothing for the targets of a built-in ``task``.
+
+        >>> hj.data.Options(ignore_index=255).require_suited("segmentation")
+        """
+        self._refuse(tuple(key for key, tasks in _ONLY_FOR.items() if task not in tasks), task)
 
     def _refuse(self, keys: tuple[str, ...], data: str) -> None:
         off = {key: getattr(Options, key) for key in keys}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -19,6 +19,7 @@ from hyperjax.errors import UserError
 Array = TypeVar("Array", np.ndarray, jax.Array)
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 _LEAST_AREA, _MOST_STRETCH = 0.08, 4 / 3  # Of a random crop.
+_MOST_BUCKETS = 4
 _PLOT_SIZE, _MARGIN = (128, 96), 3
 _COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
 
@@ -43,6 +44,9 @@ class Preprocessing:
         dtype: "uint8" for pixels, or "float32" for unscaled values.
         value_ranges: For such values, each channel's lowest and highest in training.
         interpolation: How an image is resized: "bilinear" or "bicubic".
+        buckets: Where series differ in length, the lengths that batches are padded to. The last is
+            ``width``, that of the longest series in the run's data.
+        sample_rate: Of recordings, in hertz.
 
     >>> preprocessing = hj.data.Preprocessing(28, 28, 1, mean=(0.5,), std=(0.25,))
     >>> preprocessing.shape, preprocessing.normalise(jnp.ones((1,))).tolist()
@@ -62,9 +66,11 @@ class Preprocessing:
     dtype: str = "uint8"
     value_ranges: tuple[tuple[float, float], ...] = ()
     interpolation: str = "bilinear"
+    buckets: tuple[int, ...] = ()
+    sample_rate: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("mean", "std", "content_size"):  # JSON brings tuples back as lists.
+        for name in ("mean", "std", "content_size", "buckets"):  # JSON brings tuples back as lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
         for name in ("pixel_ranges", "value_ranges"):
             object.__setattr__(self, name, tuple(map(tuple, getattr(self, name))))
@@ -99,7 +105,13 @@ class Preprocessing:
 
     def unnormalised(self) -> "Preprocessing":
         """Without what was measured on the training split, which changes no example of a split."""
-        return dataclasses.replace(self, mean=(0.0,), std=(1.0,), value_ranges=())
+        unmeasured: Any = {"mean": (0.0,), "std": (1.0,), "value_ranges": ()}
+        return dataclasses.replace(self, **unmeasured, buckets=self.buckets[-1:])
+
+    def bucket(self, lengths: Any) -> Any:
+        """The steps to which series are padded. Beyond the last bucket, they double."""
+        ladder = np.array([*self.buckets, *(self.width << shift for shift in range(1, 32))])
+        return ladder[np.searchsorted(ladder, lengths)]
 
     def as_values(self, examples: Array) -> Array:
         """A split's examples in float32: bytes as pixels in [0, 1], and floats unscaled."""
@@ -132,6 +144,8 @@ def scaled(image: Pixels, preprocessing: Preprocessing, name: str, extent: Exten
 
 
 def leaves_unchanged(preprocessing: Preprocessing, shape: tuple[int, ...] | None) -> bool:
+    if preprocessing.buckets:
+        return False
     whole = preprocessing.crop_fraction == 1 or bool(preprocessing.content_size)
     return shape == (preprocessing.height, preprocessing.width, preprocessing.channels) and whole
 
@@ -164,6 +178,17 @@ def fit(
     return canvas
 
 
+def buckets_for(lengths: np.ndarray) -> tuple[int, ...]:
+    """The longest, and those of its first halvings that hold any series. Each is compiled apart."""
+    halvings = [math.ceil(lengths.max() / 2**shift) for shift in range(_MOST_BUCKETS)]
+    return tuple(sorted({steps for steps in halvings if steps >= lengths.min()}))
+
+
+def padded(series: Iterable[np.ndarray], steps: int) -> np.ndarray:
+    """One array ``(series, steps, channels)``. Each repeats its end, as a shift in time does."""
+    return np.stack([np.pad(each, [(0, steps - len(each)), (0, 0)], "edge") for each in series])
+
+
 def reduction_factors(shapes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """By which of JPEG's factors images of these ``shapes`` may shrink, and no crop be enlarged."""
     height, width = preprocessing.content_size or preprocessing.shape[:2]
@@ -191,7 +216,8 @@ def require_fit(shape: tuple[int, ...], preprocessing: Preprocessing, name: str)
             f"There are images of {height}×{width} in {name}, but "
             f"--config.data.layout={preprocessing.layout} is for arrays of series."
         )
-    if preprocessing.is_series and (width, given) != preprocessing.shape:
+    is_of_any_length = bool(preprocessing.buckets)
+    if preprocessing.is_series and not is_of_any_length and (width, given) != preprocessing.shape:
         raise UserError(
             f"There are series of {width} steps and {given} channels in {name}, but the model "
             f"takes {preprocessing.width} and {wanted}. Cut or pad them to that."
@@ -199,6 +225,17 @@ def require_fit(shape: tuple[int, ...], preprocessing: Preprocessing, name: str)
     converts = preprocessing.dtype == "uint8" and given <= 4 and wanted in (1, 3)
     if given != wanted and not converts:
         raise UserError(f"There are {given} channels in {name}, but the model takes {wanted}.")
+
+
+def require_sample_rate(rate: int, preprocessing: Preprocessing, name: str) -> None:
+    """A model that trained on arrays of floats knows of no rate, and takes any."""
+    if rate and not (preprocessing.is_series and preprocessing.dtype == "float32"):
+        raise UserError(f"{name} is sound, but the model takes images or series of bytes.")
+    if rate and preprocessing.sample_rate not in (0, rate):
+        raise UserError(
+            f"{name} has a sample rate of {rate:,} Hz, but the model's is "
+            f"{preprocessing.sample_rate:,}. Resample it."
+        )
 
 
 def require_known_bands(bands: int, wanted: int, options: Options, name: str) -> None:

@@ -1,13 +1,14 @@
-"""Held-out splits: stratified, seeded, and free of what training uses or has used."""
+"""Held-out splits and folds: stratified, seeded, by group, and free of what training has used."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hyperjax.data.examples import TEST, TRAIN, VALIDATION, Examples, Source, use_validation_as_test
-from hyperjax.data.files import log
+from hyperjax.data.files import log, some
 from hyperjax.data.loader import Purpose, Split, generator, permutation
 from hyperjax.data.options import Options
 from hyperjax.data.preprocessing import Preprocessing
@@ -15,7 +16,7 @@ from hyperjax.errors import UserError
 
 
 def three_splits(source: Source, options: Options, needs_test: bool) -> dict[str, Examples]:
-    """The source's own splits, and those that it lacks, held out of training by label alone."""
+    """The source's own splits, and those that it lacks, held out by label and by group alone."""
     splits, name, seed = dict(source.splits), source.name, options.split_seed
     if len(splits) == 1:
         splits = {TRAIN: splits.popitem()[1]}
@@ -24,26 +25,47 @@ def three_splits(source: Source, options: Options, needs_test: bool) -> dict[str
     if needs_test and options.test_on_validation:
         use_validation_as_test(splits, name)
     train = splits[TRAIN]
-    if needs_test and TEST not in splits:
-        kept, held = _hold_out(train.labels, options.test_fraction, seed, Purpose.TEST)
+    if options.folds:
+        if TEST in splits:
+            log.info("The test split of %s is left aside: a fold takes its place.", name)
+        is_held = _folds(train, options.folds, seed, name) == options.fold
+        splits[TEST] = train.take(is_held, f"fold {options.fold} of {options.folds} of {name}")
+        train = train.take(~is_held, f"the other folds of {name}")
+    elif needs_test and TEST not in splits:
+        kept, held = _hold_out_examples(train, options.test_fraction, seed, Purpose.TEST)
         if not len(held):
-            raise UserError(
-                f"{name} has one image a class, which leaves none to test on. Add more."
-            )
+            fault = "one image a class" if train.groups is None else "only one group"
+            raise UserError(f"{name} has {fault}, which leaves none to test on. Add more.")
+        kind = "seeded, stratified one" if train.groups is None else "seeded one of whole groups"
         log.info(
-            "%s has no test split: made a seeded, stratified one from %d of its %d images.",
-            *(name, len(held), len(train)),
+            "%s has no test split: made a %s from %d of its %d images.",
+            *(name, kind, len(held), len(train)),
         )
         splits[TEST] = train.take(held, f"a test split held out of {name}")
         train = train.take(kept, f"the training images of {name}")
     fraction = 0 if VALIDATION in splits else options.validation_fraction
-    kept, held = _hold_out(train.labels, fraction, seed, Purpose.TRAINING, options.per_class)
+    kept, held = _hold_out_examples(train, fraction, seed, Purpose.TRAINING, options.per_class)
     splits[TRAIN] = train.take(kept)
     if len(held):
         splits[VALIDATION] = train.take(held, f"a validation split held out of {name}")
+    elif fraction and train.groups is not None:
+        log.warning("Training has only one group of %s, so there is no validation split.", name)
     if len(kept) + len(held) < len(train):
         log.info("Training on a seeded subset of at most %d images a class.", options.per_class)
     return splits
+
+
+def require_groups_apart(splits: Mapping[str, Examples]) -> None:
+    """Refuses splits that the data gives, if they share a group."""
+    groups = {role: e.groups[e.rows] for role, e in splits.items() if e.groups is not None}
+    for one, other in itertools.combinations(groups, 2):
+        if len(shared := np.intersect1d(groups[one], groups[other])):
+            raise UserError(
+                f"The group {some(map(repr, shared.tolist()))} is in both "
+                f"{splits[one].description} and {splits[other].description}.\nMove it to one, or "
+                "give the data without splits. To leave the groups aside, set "
+                "--config.data.group_column=None."
+            )
 
 
 class Seen(NamedTuple):
@@ -90,11 +112,12 @@ def redrawn(
 
     Copies of an image go to one side, and what ``ancestors`` have seen goes to training. The result
     holds the examples and identities of each of those splits, and is empty if nothing moves. A
-    split that cannot be mended stays as it is.
+    split that cannot be mended stays as it is, and so do groups and folds. Scoring then leaves out
+    whatever in them is seen.
     """
     train = splits[TRAIN]
     drawn = {role: split for role, split in splits.items() if split.is_drawn_with(train)}
-    if len(drawn) == 1:
+    if len(drawn) == 1 or options.folds or train.groups is not None:
         return {}
     before = np.repeat(list(drawn), list(map(len, drawn.values())))
     roles = before.copy()
@@ -105,7 +128,7 @@ def redrawn(
         if VALIDATION in splits and VALIDATION not in drawn:
             seen |= np.isin(identities, splits[VALIDATION].identities())
         pool = np.flatnonzero((roles != TEST) | (role == TEST))
-        held = _hold_out_groups(
+        held = _hold_out_copies(
             labels[pool],
             identities[pool],
             preferred=roles[pool] == role,
@@ -134,6 +157,63 @@ def redrawn(
     return mended
 
 
+def _hold_out_examples(
+    examples: Examples, fraction: float, seed: int, purpose: Purpose, per_class: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_hold_out`, of whole groups if there are any."""
+    labels = examples.labels
+    if examples.groups is None or not fraction:
+        return _hold_out(labels, fraction, seed, purpose, per_class)
+    groups, shares = examples.groups[examples.rows], np.array([1 - fraction, fraction])
+    is_held = _deal_groups(labels, groups, shares, generator(seed, purpose)) == 1
+    kept = np.flatnonzero(~is_held)
+    return kept[_hold_out(labels[kept], 0, seed, purpose, per_class)[0]], np.flatnonzero(is_held)
+
+
+def _folds(examples: Examples, count: int, seed: int, name: str) -> np.ndarray:
+    """Each example's fold. scikit-learn's could change with its version, and break resuming."""
+    random = generator(seed, Purpose.FOLDS)
+    groups = None if examples.groups is None else examples.groups[examples.rows]
+    kind, available = ("images", len(examples)) if groups is None else ("groups", len(set(groups)))
+    if available < count:
+        raise UserError(f"{name} has {available} {kind}, which are too few for {count} folds.")
+    if groups is not None:
+        return _deal_groups(examples.labels, groups, np.full(count, 1 / count), random)
+    dealt = np.concatenate(_by_class(examples.labels, permutation(len(examples), random)))
+    return np.argsort(dealt) % count
+
+
+def _deal_groups(
+    labels: np.ndarray, groups: np.ndarray, shares: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Each example's part, so that the parts get about their ``shares`` of every class.
+
+    Large groups go first, each to the part that is furthest behind in its classes. No part stays
+    empty if there are groups enough.
+    """
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    members, totals = _by_class(group_of, np.arange(len(labels))), np.bincount(labels)
+    contents = [np.unique(labels[each], return_counts=True) for each in members]
+    order = permutation(len(sizes), random)
+    # Within a factor of two, the seed decides.
+    order = order[np.argsort(-np.frexp(sizes[order])[1], kind="stable")]
+    parts, loads = np.empty(len(sizes), int), np.zeros((len(shares), len(totals)), int)
+    filled = np.zeros(len(shares), int)
+    for group in order:
+        classes, counts = contents[group]
+        growth = ((2 * loads[:, classes] + counts) * counts / totals[classes]).sum(1) / shares
+        parts[group] = part = np.lexsort([filled / shares, growth.round(9)])[0]
+        loads[part, classes] += counts
+        filled[part] += sizes[group]
+    for empty in np.flatnonzero(filled == 0):
+        spare = np.flatnonzero(np.bincount(parts)[parts] > 1)
+        if len(spare):
+            # The smallest, of those that take no class wholly away.
+            takes_all = [(contents[g][1] == loads[parts[g], contents[g][0]]).any() for g in spare]
+            parts[spare[np.lexsort([sizes[spare], np.array(takes_all)])[0]]] = empty
+    return parts[group_of] if len(sizes) > 1 else np.zeros(len(labels), int)
+
+
 def _hold_out(
     labels: np.ndarray, fraction: float, seed: int, purpose: Purpose, per_class: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +232,7 @@ def _hold_out(
     return np.sort(np.concatenate(kept)), np.sort(np.concatenate(held))
 
 
-def _hold_out_groups(
+def _hold_out_copies(
     labels: np.ndarray,
     groups: np.ndarray,
     *,

@@ -282,18 +282,21 @@ def batch_moments(
     axis_name: str | None,
     method: str,
 ) -> tuple[Moments, Moments]:
-    """Real batch norm's, of the examples where ``mask (batch,)`` is true, and the next running."""
+    """Real batch norm's, of the examples or steps where ``mask`` is true, and the next running."""
     has_kernels = _has_kernels(method, x)
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     _require_fitting(mask, x)
     kept = jnp.ones(x.shape[0], bool) if mask is None else mask.astype(bool)
+    weights = kept  # Each example's share of a whole one.
+    if kept.ndim == 2:
+        x, weights, kept = zero_masked(x, kept), kept.mean(1, dtype=x.real.dtype), kept.any(1)
     (totals,) = automatic(ChannelSums(), 1)(x, x) if has_kernels else ChannelSums().portable(x, x)
     moments = totals / jnp.asarray(math.prod(x.shape[1:-1]), x.dtype)
     # A weight of zero would not keep a NaN out.
-    sums = jnp.where(kept[:, None, None], moments, 0).sum(0), kept.sum(dtype=moments.real.dtype)
+    sums = jnp.where(kept[:, None, None], moments, 0).sum(0), weights.sum(dtype=moments.real.dtype)
     if axis_name is not None:
         sums = lax.psum(sums, axis_name)
-    mean, square = sums[0] / jnp.maximum(sums[1], 1)
+    mean, square = sums[0] / jnp.where(sums[1] > 0, sums[1], 1)
     batch = mean, jnp.maximum(square - mean**2, 0)
     rate = (1 - momentum) * (sums[1] > 0)
 
@@ -337,9 +340,11 @@ def zero_masked(images: jax.Array, mask: jax.Array | None) -> jax.Array:
     if mask is None:
         return images
     _require_fitting(mask, images)
-    return jnp.where(jnp.expand_dims(mask, range(1, images.ndim)), images, 0)
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, images.ndim)), images, 0)
 
 
 def _require_fitting(mask: jax.Array | None, x: jax.Array) -> None:
-    if mask is not None and mask.shape != x.shape[:1]:
+    """A mask is of examples, or of the steps of series."""
+    of_steps = mask is not None and x.ndim == 3 and mask.shape == x.shape[:2]
+    if mask is not None and mask.shape != x.shape[:1] and not of_steps:
         raise ValueError(f"mask must have the shape {x.shape[:1]}; got {mask.shape}.")

@@ -140,7 +140,7 @@ class BatchNorm(nn.Module):
     ) -> jax.Array:
         """Normalises, adds ``residual``, and applies ReLU if asked.
 
-        Examples where ``mask (batch,)`` is false stay out of the statistics.
+        Where ``mask (batch,)`` or ``(batch, steps)`` is false, ``x`` stays out of the statistics.
         """
         method = method_of(self, self.is_initializing())
         scale, shift = self._affine(self._measure(x, mask, method)) if train else self.folded()

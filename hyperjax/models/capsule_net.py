@@ -169,7 +169,8 @@ class CapsuleNet(Classifier):
         return self(images).lengths  # Under jit, the unused decoder is dropped.
 
     def losses(self, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
-        out = self(batch.images, train, labels=batch.labels if train else None, mask=batch.mask)
+        labels = batch.labels if train and jnp.ndim(batch.labels) == 1 else None
+        out = self(batch.images, train, labels=labels, mask=batch.mask)
         errors = jnp.square(out.reconstruction.astype(jnp.float32) - batch.pixels).sum((1, 2, 3))
         if self.decoder == "thumbnail":
             errors *= _MNIST_PIXELS / math.prod(batch.pixels.shape[1:])

@@ -15,7 +15,9 @@ from hyperjax.layers import linear
 from hyperjax.models.capsule_net import CapsuleNet, unused_fields
 from hyperjax.models.classifier import Classifier
 from hyperjax.models.conv_net import ConvNet
-from hyperjax.models.resnet import ModuleFactory, ResNet
+from hyperjax.models.conv_norm import ModuleFactory
+from hyperjax.models.resnet import ResNet
+from hyperjax.models.unet import UNet
 
 # Depth: the blocks in each stage, and whether they are bottlenecks.
 _DEPTHS = {
@@ -60,8 +62,8 @@ _CAPSULE_NETS: dict[str, dict[str, Any]] = {
     "efficient_capsnet": _EFFICIENT,
     "efficient_capsnet_pooled": _EFFICIENT | _POOLED,
 }
-_CNN = "cnn"
-# What `create` takes for a ResNet, beyond or in place of its fields.
+_CNN, _UNET = "cnn", "unet"
+# What `create` takes for a ResNet or the U-Net, beyond or in place of their fields.
 OPTIONS = {
     "conv": "real, quaternion, vectormap, phm, or the name of an algebra.",
     "n": "The components of a vectormap or PHM convolution.",
@@ -73,6 +75,8 @@ def describe(name: str) -> str:
     """A model of `names`, in a line."""
     if name == _CNN:
         return "Plain CNN: convolutions with max pooling, and a dense layer with dropout"
+    if name == _UNET:
+        return "U-Net, for segmentation and reconstruction: any convolution, by default real"
     if name in _CAPSULE_NETS:
         model: Any = create(name)
         routing = "uniform" if model.routing_iterations == 1 else model.routing
@@ -90,15 +94,15 @@ def names() -> list[str]:
     >>> hj.models.names()[:3]
     ['resnet18', 'resnet26', 'resnet34']
     """
-    return [*_RESNETS, *_CAPSULE_NETS, _CNN]
+    return [*_RESNETS, *_CAPSULE_NETS, _CNN, _UNET]
 
 
 def create(name: str, num_classes: int = 10, **overrides: Any) -> Classifier:
-    """Makes a model by name. ``overrides`` are fields of `ResNet`, `CapsuleNet` or `ConvNet`.
+    """Makes a model by name. ``overrides`` are fields of its class, such as `ResNet`.
 
-    For a ResNet, ``conv`` may also be "real", "quaternion", "vectormap", "phm", or an algebra or
-    its name. ``n`` sets the components of a vectormap or PHM convolution, and ``learn_mixing``
-    whether a vectormap's signs are learned.
+    For a ResNet or the U-Net, ``conv`` may also be "real", "quaternion", "vectormap", "phm", or an
+    algebra or its name. ``n`` sets the components of a vectormap or PHM convolution, and
+    ``learn_mixing`` whether a vectormap's signs are learned.
 
     >>> model = hj.models.create("qphm18", num_classes=100)
     >>> variables = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 32, 32, 3)))
@@ -113,6 +117,11 @@ def create(name: str, num_classes: int = 10, **overrides: Any) -> Classifier:
     if name in _RESNETS:
         _check_overrides(name, overrides, {*_fields(ResNet), "learn_mixing"})
         return _resnet(*_RESNETS[name], num_classes, **overrides)
+    if name == _UNET:
+        _check_overrides(name, overrides, {*_fields(UNet), "learn_mixing"})
+        conv, n = _chosen_convolution(overrides, "real")
+        overrides.setdefault("width", UNet.width + -UNet.width % n)
+        return UNet(num_classes, conv=conv, n=n, **overrides)
     if name == _CNN:
         _check_overrides(name, overrides, set(_fields(ConvNet)))
         return ConvNet(num_classes, **overrides)
@@ -124,7 +133,7 @@ def create(name: str, num_classes: int = 10, **overrides: Any) -> Classifier:
 def override_types() -> dict[str, type]:
     """Every override of `create`, with the type in which a config gives it."""
     plain: dict[Any, type] = {int: int, int | None: int, bool: bool, tuple[int, ...]: tuple}
-    fields = _fields(ResNet) | _fields(CapsuleNet) | _fields(ConvNet)
+    fields = _fields(ResNet) | _fields(CapsuleNet) | _fields(ConvNet) | _fields(UNet)
     return {key: plain.get(hint, str) for key, hint in fields.items()} | {"learn_mixing": bool}
 
 
@@ -161,9 +170,7 @@ def _resnet(family: str, depth: int, widening: int, num_classes: int, **override
     widths, stem = _WIDTHS[kind], overrides.get("stem", "small")
     if stem not in widths:
         raise ValueError(f"stem must be 'small' or 'imagenet'; got {stem!r}.")
-    conv, n = _convolution(
-        overrides.pop("conv", kind), overrides.pop("n", None), overrides.pop("learn_mixing", None)
-    )
+    conv, n = _chosen_convolution(overrides, kind)
     only_five_divides = num_classes % 5 == 0 and num_classes % 4 != 0
     head_n = 5 if kind == "vectormap" or only_five_divides else 4
     width = widening * widths[stem]
@@ -181,6 +188,12 @@ def _resnet(family: str, depth: int, widening: int, num_classes: int, **override
         stages = len(overrides.get("blocks", blocks))
         fields["widths"] = tuple(each + -each % n for each in _PHRESNET_WIDTHS[:stages])
     return ResNet(num_classes, conv=conv, n=n, **fields | overrides)
+
+
+def _chosen_convolution(overrides: dict[str, Any], default: str) -> tuple[ModuleFactory, int]:
+    """Takes the options that choose it out of ``overrides``."""
+    n, learn_mixing = overrides.pop("n", None), overrides.pop("learn_mixing", None)
+    return _convolution(overrides.pop("conv", default), n, learn_mixing)
 
 
 @functools.lru_cache(maxsize=128)  # Equal arguments give equal models, which share compiled code.

@@ -1,13 +1,13 @@
 """The seam between a model and all that trains or uses it.
 
-A `Classifier` says what its loss, scores and pictures are. Any other module returns logits. The
-functions here treat both alike: `scores_of` and `losses_of` as the ``method`` of a bound model, and
-the ``apply_`` ones given its variables.
+A `Classifier` may bring its own loss, scores and pictures. Of any other module, a task takes the
+outputs. The functions here treat both alike, and linen and NNX too.
 """
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -25,12 +25,14 @@ class Batch(NamedTuple):
 
     Attributes:
         images: The input, normalised.
-        labels: Class numbers. For a mixed example, the class with the larger share.
+        labels: Class numbers. For a mixed example, the class with the larger share. Where an
+            example may have several classes, a row of 0s and 1s.
         pixels: The input in [0, 1], which a decoder should give back.
         mask: False for examples that only pad the batch; None where there are none.
         targets: ``(batch, classes)``: each class's share, after mixing and label smoothing.
+        lengths: The steps of each series, where they differ. Zeros pad the rest.
 
-    The trainer fills in every field.
+    The trainer fills in every other field.
 
     >>> images = jnp.ones((2, 8, 8, 3))
     >>> hj.Batch(images, jnp.array([0, 1]), images).mask is None
@@ -42,16 +44,18 @@ class Batch(NamedTuple):
     pixels: jax.Array
     mask: jax.Array | None = None
     targets: jax.Array | None = None
+    lengths: jax.Array | None = None
 
 
 class Classifier(nn.Module):
     """A model that may bring its own loss, scores and pictures.
 
     A method that is not overridden takes ``self(x, train=...)`` for logits. It is up to a subclass
-    to pass the attributes on to its layers.
+    to pass the attributes on to its layers. A loss or scores of its own serve for classification
+    and for several labels. For other targets, put them in a `hyperjax.Task`.
 
     Attributes:
-        num_classes: How many classes there are.
+        num_classes: How many classes there are, or whatever else the task has outputs for.
         dtype: The type of the activations. Statistics, routing and the loss stay in float32.
         param_dtype: The type of the parameters.
         precision: The precision of every product, as in `jax.lax`. "highest" keeps a GPU from
@@ -74,6 +78,9 @@ class Classifier(nn.Module):
     (2, 3)
     """
 
+    masks_padding: ClassVar[bool] = False
+    """Whether the call takes the batch's ``mask``."""
+
     num_classes: int
     _: dataclasses.KW_ONLY
     dtype: Dtype | None = None
@@ -85,38 +92,63 @@ class Classifier(nn.Module):
 
     def scores(self, images: jax.Array) -> jax.Array:
         """``(batch, classes)`` in [0, 1]; the highest is the prediction."""
-        return nn.softmax(_logits(self, images, False))
+        return nn.softmax(_logits(outputs_of(self, images, False)))
 
     def losses(self, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
         """One loss an example, and the scores."""
-        return cross_entropy(self, _logits(self, batch.images, train), batch)
+        logits = _logits(outputs_of(self, batch.images, train, batch.lengths, batch.mask))
+        present, valid = checked_one_hot(type(self).__name__, batch.labels, logits.shape[-1])
+        targets = present if batch.targets is None else batch.targets
+        if targets.shape != logits.shape:
+            raise ValueError(f"The logits must be {targets.shape}; got {logits.shape}.")
+        losses = -jnp.sum(targets * nn.log_softmax(logits), -1, where=targets > 0)
+        return nan_unless(valid, losses), nn.softmax(logits)
 
     def pictures(self, batch: Batch) -> dict[str, jax.Array]:
         """Arrays like ``batch.pixels``, by name. A run and its report show them beside those."""
         return {}
 
 
-def scores_of(model: nn.Module, images: jax.Array) -> jax.Array:
-    if isinstance(model, Classifier):
-        return model.scores(images)
-    return nn.softmax(_logits(model, images, False))
+def brings(model: nn.Module, method: str) -> bool:
+    """Whether a `Classifier` has that method of its own."""
+    if not isinstance(model, Classifier):
+        return False
+    found = getattr(_written_class(model), method, None)
+    return found is not None and inspect.unwrap(found) is not inspect.unwrap(
+        getattr(Classifier, method)
+    )
 
 
-def losses_of(model: nn.Module, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
-    if isinstance(model, Classifier):
+def takes_lengths(model: nn.Module) -> bool:
+    method = "scores" if brings(model, "scores") else "__call__"
+    return "lengths" in _parameters(model, method)
+
+
+def outputs_of(
+    model: Any,
+    images: jax.Array,
+    train: bool,
+    lengths: jax.Array | None = None,
+    mask: jax.Array | None = None,
+) -> Any:
+    """What a bound model's call returns, in float32. It gets the arguments that it names."""
+    given = _lengths_for(model, "__call__", images, lengths)
+    if len(inspect.signature(model.__call__).parameters.keys() - {"lengths"}) > 1:
+        given["train"] = train
+    if mask is not None and isinstance(model, Classifier) and model.masks_padding:
+        given["mask"] = mask
+    return jax.tree.map(_in_float32, model(images, **given))
+
+
+def own_scores(model: Any, images: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    return model.scores(images, **_lengths_for(model, "scores", images, lengths))
+
+
+def forward(model: nn.Module, batch: Batch, train: bool) -> Any:
+    """All that a model computes in a step, whatever the task: the ``method`` to initialise."""
+    if brings(model, "losses"):
         return model.losses(batch, train)
-    return cross_entropy(model, _logits(model, batch.images, train), batch)
-
-
-def cross_entropy(model: nn.Module, logits: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Each example's loss, and the probabilities."""
-    logits, name = logits.astype(jnp.float32), type(model).__name__
-    present, valid = checked_one_hot(name, batch.labels, logits.shape[-1])
-    targets = present if batch.targets is None else batch.targets
-    if targets.shape != logits.shape:
-        raise ValueError(f"The logits must be {targets.shape}; got {logits.shape}.")
-    losses = -jnp.sum(targets * nn.log_softmax(logits), -1, where=targets > 0)
-    return nan_unless(valid, losses), nn.softmax(logits)
+    return outputs_of(model, batch.images, train, batch.lengths, batch.mask)
 
 
 def streams(key: jax.Array | None = None) -> dict[str, jax.Array]:
@@ -126,21 +158,6 @@ def streams(key: jax.Array | None = None) -> dict[str, jax.Array]:
     """
     key = jax.random.key(0) if key is None else key
     return {"params": key, "dropout": jax.random.fold_in(key, 1)}
-
-
-def apply_scores(model: nn.Module, variables: Any, images: jax.Array) -> Any:
-    """`scores_of`, with the random streams of evaluation."""
-    return model.apply(variables, images, method=scores_of, rngs=streams())
-
-
-def apply_losses(
-    model: nn.Module, variables: Any, batch: Batch, train: bool, key: jax.Array | None = None
-) -> Any:
-    """``((losses, scores), state)``. In training, ``state`` is every collection but "params"."""
-    mutable = [name for name in variables if train and name != "params"]
-    return model.apply(
-        variables, batch, train, method=losses_of, rngs=streams(key), mutable=mutable
-    )
 
 
 def apply_pictures(model: nn.Module, variables: Any, batch: Batch) -> Any:
@@ -167,7 +184,7 @@ def initial_variables(
 ) -> dict[str, Any]:
     """The variables that a run carries from step to step, for examples of ``shape``."""
     batch = example_batch(model, shape)
-    variables = unboxed(model.init(streams(key), batch, train, method=losses_of))
+    variables = unboxed(model.init(streams(key), batch, train, method=forward))
     # What `sow` collects is a tuple that grows with every call: an output, and no state.
     kept = {
         name: collection
@@ -183,10 +200,32 @@ def walk_classifier(model: nn.Module, shape: tuple[int, ...], train: bool = Fals
     return walk.of_linen(lambda key: initial_variables(model, key, shape, train))
 
 
-def _logits(model: Any, images: jax.Array, train: bool) -> jax.Array:
-    takes_only_images = len(inspect.signature(model.__call__).parameters) == 1
-    logits = model(images) if takes_only_images else model(images, train=train)
-    if not isinstance(logits, jax.Array) or logits.ndim != 2:
-        found = getattr(logits, "shape", type(logits).__name__)
+def _logits(outputs: Any) -> jax.Array:
+    if not isinstance(outputs, jax.Array) or outputs.ndim != 2:
+        found = getattr(outputs, "shape", type(outputs).__name__)
         raise ValueError(f"A model must return logits (batch, classes); got {found}.")
-    return logits.astype(jnp.float32)
+    return outputs
+
+
+def _in_float32(x: Any) -> Any:
+    is_real = isinstance(x, jax.Array) and not jnp.iscomplexobj(x)
+    return x.astype(jnp.float32) if is_real else x
+
+
+def _lengths_for(
+    model: nn.Module, method: str, series: jax.Array, lengths: jax.Array | None
+) -> dict[str, Any]:
+    """A model that cannot do without them gets them where all series are whole, too."""
+    parameter = _parameters(model, method).get("lengths")
+    if parameter and lengths is None and parameter.default is parameter.empty:
+        lengths = jnp.full(series.shape[:1], series.shape[1], jnp.int32)
+    return {"lengths": lengths} if parameter and lengths is not None else {}
+
+
+def _parameters(model: nn.Module, method: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(_written_class(model), method)).parameters
+
+
+def _written_class(model: nn.Module) -> type:
+    """For the host of an NNX module, that module's."""
+    return getattr(type(model), "hosted_class", type(model))

@@ -57,7 +57,7 @@ def find(model: ModelLike) -> ModelClass:
     source, _, name = model.rpartition(":")
     if not (source and name):
         raise UserError(f"Name a model as net.py:Net or package.module:Net; got {model!r}.")
-    module = _module(source)
+    module = imported(source)
     if not hasattr(module, name):
         here = [key for key, value in vars(module).items() if _is_model(value)]
         raise UserError(f"{source} has no {name!r}. Its Flax modules: {', '.join(here) or 'none'}.")
@@ -128,10 +128,11 @@ def _checked(value: Any, argument: str) -> ModelClass:
     return value
 
 
-def _module(source: str) -> types.ModuleType:
+def imported(source: str) -> types.ModuleType:
+    """The module of a ``.py`` file, or of a dotted name."""
     file = Path(source).expanduser().resolve() if source.endswith(".py") else None
     if file and not file.is_file():
-        raise UserError(f"There is no model file {file}.")
+        raise UserError(f"There is no Python file {file}.")
     # As for a script, the modules beside it can be imported. They come last, and so hide no other.
     folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:

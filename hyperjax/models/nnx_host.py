@@ -24,26 +24,28 @@ from hyperjax.nnx import prepared
 
 
 class Host(Classifier):
-    """``kind(**arguments)``. With ``method="block"``, all our layers in it take that backend."""
+    """``hosted_class(**arguments)``. With ``method="block"``, all our layers in it take that."""
 
-    kind: ClassVar[Any]
+    hosted_class: ClassVar[Any]
     arguments: tuple[tuple[str, Any], ...] = ()
 
-    def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
-        return self._run("__call__", images, train, images)
+    def __call__(
+        self, images: jax.Array, train: bool = False, lengths: jax.Array | None = None
+    ) -> jax.Array:
+        return self._run("__call__", images, train, images, lengths)
 
-    def scores(self, images: jax.Array) -> jax.Array:
-        if not hasattr(self.kind, "scores"):
+    def scores(self, images: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
+        if not hasattr(self.hosted_class, "scores"):
             return super().scores(images)
-        return self._run("scores", images, False, images)
+        return self._run("scores", images, False, images, lengths)
 
     def losses(self, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
-        if not hasattr(self.kind, "losses"):
+        if not hasattr(self.hosted_class, "losses"):
             return super().losses(batch, train)
         return self._run("losses", batch.images, train, batch)
 
     def pictures(self, batch: Batch) -> dict[str, jax.Array]:
-        if not hasattr(self.kind, "pictures"):
+        if not hasattr(self.hosted_class, "pictures"):
             return {}
         return self._run("pictures", batch.images, False, batch)
 
@@ -76,10 +78,14 @@ class Host(Classifier):
         """The user's module, with fresh variables."""
         offered = {"num_classes": self.num_classes, "input_shape": shape, "rngs": nnx.Rngs(key)}
         with nnx.use_eager_sharding(False):  # The trainer gives every device all the variables.
-            return self.kind(**dict(self.arguments), **_accepted_by(self.kind.__init__, offered))
+            return self.hosted_class(
+                **dict(self.arguments), **_accepted_by(self.hosted_class.__init__, offered)
+            )
 
     @nn.nowrap
-    def _run(self, method: str, images: jax.Array, train: bool, argument: Any) -> Any:
+    def _run(
+        self, method: str, images: jax.Array, train: bool, argument: Any, lengths: Any = None
+    ) -> Any:
         shape = images.shape[1:]
         if self.is_initializing():
             self._store(_arrays(self.create_nnx(self.make_rng("params"), shape)))
@@ -91,6 +97,7 @@ class Host(Classifier):
         def call(model: nnx.Module) -> Any:
             function = getattr(model, method)
             offered = {"train": train, "rngs": nnx.Rngs(call_key)}
+            offered |= {} if lengths is None else {"lengths": lengths}
             with block_only(method_of(self) == "block"):
                 return function(argument, **_accepted_by(function, offered))
 
@@ -115,7 +122,7 @@ class Host(Classifier):
 @functools.lru_cache(maxsize=64)  # Equal hosts share their compiled code.
 def host_of(kind: type) -> type[Host]:
     """A host that bears the name and the module of ``kind``, which messages show."""
-    return type(kind.__name__, (Host,), {"kind": kind, "__module__": kind.__module__})
+    return type(kind.__name__, (Host,), {"hosted_class": kind, "__module__": kind.__module__})
 
 
 def _accepted_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:

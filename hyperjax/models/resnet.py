@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -13,58 +12,24 @@ import numpy as np
 from hyperjax import initializers
 from hyperjax.algebra import Algebra
 from hyperjax.algebra.catalogue import as_algebra
-from hyperjax.checks import require_real
 from hyperjax.functional.components import lift_image
 from hyperjax.functional.norms import zero_masked
-from hyperjax.layers.linear import Conv, PHMDense, RealConv
-from hyperjax.layers.norms import BatchNorm
+from hyperjax.layers.linear import PHMDense, RealConv
 from hyperjax.layers.spec import LayerSpec, Linear, Shape
-from hyperjax.models.classifier import Batch, Classifier, cross_entropy
+from hyperjax.models.classifier import Classifier
+from hyperjax.models.conv_norm import (
+    ModuleFactory,
+    conv_norm_of,
+    given_numerics,
+    require_images_or_series,
+    strided,
+)
 from hyperjax.ops.block import Epilogue
 from hyperjax.ops.geometry import Geometry
 from hyperjax.ops.pooling import halving_max_pool
 from hyperjax.ops.sharding import whole_after
 
-ModuleFactory = Callable[..., nn.Module]
 _EXPANSION = 4
-
-
-def _with_method(conv: ModuleFactory, method: str) -> ModuleFactory:
-    """Passes ``method`` on, unless ``conv`` is a class that has none, as `flax.linen.Conv`."""
-    kind = conv.func if isinstance(conv, functools.partial) else conv
-    if dataclasses.is_dataclass(kind) and "method" not in kind.__dataclass_fields__:
-        return conv
-    return functools.partial(conv, method=method)
-
-
-class ConvNorm(nn.Module):
-    """A convolution and its batch norm, which evaluation folds into the convolution."""
-
-    features: int
-    window: int
-    stride: int
-    conv: ModuleFactory
-    norm: Callable[..., BatchNorm]
-
-    @nn.compact
-    def __call__(
-        self,
-        x: jax.Array,
-        train: bool,
-        mask: jax.Array | None,
-        residual: jax.Array | None = None,
-        relu: bool = True,
-    ) -> jax.Array:
-        window = (self.window,) * (x.ndim - 2)
-        conv = self.conv(
-            self.features, window, strides=self.stride, padding=self.window // 2, name="conv"
-        )
-        norm = self.norm(self.features, name="norm")
-        # Flax's convolution, or a subclass of ours with a call of its own, can absorb nothing.
-        if train or type(conv).__call__ is not Conv.__call__:
-            return norm(conv(x), train, mask, residual, relu)
-        scale, shift = norm.folded()
-        return conv(x, scale=scale, shift=shift, residual=residual, relu=relu)
 
 
 class Block(nn.Module):
@@ -86,13 +51,13 @@ class Block(nn.Module):
         else:
             plan = [(self.width, 3, self.stride), (self.width, 3, 1)]
         *inner, last = (self.layer(*sizes, name=f"layer{i}") for i, sizes in enumerate(plan))
-        y = x
+        y, inner_mask = x, mask
         for layer in inner:
-            y = layer(y, train, mask)
+            y, inner_mask = layer(y, train, inner_mask), strided(inner_mask, layer.stride)
         features = plan[-1][0]
         if self.stride > 1 or x.shape[-1] != features:
             x = self.layer(features, 1, self.stride, name="shortcut")(x, train, mask, relu=False)
-        return last(y, train, mask, residual=x)
+        return last(y, train, inner_mask, residual=x)
 
 
 class PHMHead(PHMDense):
@@ -137,6 +102,8 @@ class ResNet(Classifier):
     (2, 10)
     """
 
+    masks_padding: ClassVar[bool] = True
+
     _: dataclasses.KW_ONLY
     blocks: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
@@ -152,33 +119,33 @@ class ResNet(Classifier):
 
     @nn.compact
     def __call__(
-        self, images: jax.Array, train: bool = False, *, mask: jax.Array | None = None
+        self,
+        images: jax.Array,
+        train: bool = False,
+        *,
+        mask: jax.Array | None = None,
+        lengths: jax.Array | None = None,
     ) -> jax.Array:
-        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics."""
-        if images.ndim not in (3, 4):
-            raise ValueError(
-                "The input must be images (batch, height, width, channels) or series "
-                f"(batch, steps, channels); got {images.shape}."
-            )
-        require_real("ResNet", images)
-        rank = images.ndim - 2
-        numerics: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        if self.precision is not None:  # A user's own convolution need not have the field.
-            numerics["precision"] = self.precision
-        conv = _with_method(self.conv, self.method)
-        conv = functools.partial(conv, use_bias=False, kernel_init=initializers.he(), **numerics)
-        norm = functools.partial(
-            BatchNorm, axis_name=self.axis_name, param_dtype=self.param_dtype, method=self.method
-        )
-        layer = functools.partial(ConvNorm, conv=conv, norm=norm)
+        """Examples where ``mask (batch,)`` is false stay out of batch norm's statistics.
 
-        widths = self._widths()
+        With ``lengths (batch,)``, each series ends there, and what pads it has no effect.
+        """
+        require_images_or_series("ResNet", images)
+        layer, widths, rank = conv_norm_of(self, self.conv), self._widths(), images.ndim - 2
         first = widths[0] if widths else self.width
-        x = self._lifted(zero_masked(whole_after(images, 1), mask if train else None))
+        if lengths is not None:
+            mask = _real_steps(images, lengths, mask if train else None)
+        is_masked = train or lengths is not None
+        x = self._lifted(zero_masked(whole_after(images, 1), mask if is_masked else None))
         if self.stem == "small":
             x = layer(first, 3, 1, name="stem")(x, train, mask)
         elif self.stem == "imagenet":
-            x = halving_max_pool(layer(first, 7, 2, name="stem")(x, train, mask))
+            # After the ReLU, zeros pad a pool as well as minus infinity does.
+            x, mask = (
+                halving_max_pool(layer(first, 7, 2, name="stem")(x, train, mask)),
+                strided(mask, 4),
+            )
+            x = x if lengths is None else zero_masked(x, mask)
         else:
             raise ValueError(f"stem must be 'small' or 'imagenet'; got {self.stem!r}.")
 
@@ -187,9 +154,17 @@ class ResNet(Classifier):
             for index in range(count):
                 stride, name = 2 if stage and not index else 1, f"stage{stage + 1}_block{index}"
                 x = block(widths[stage], stride, self.bottleneck, layer, name=name)(x, train, mask)
+                mask = strided(mask, stride)
 
-        head = functools.partial(self._head(), kernel_init=initializers.glorot(), **numerics)
-        return head(self.num_classes, name="head")(x.mean((1, 2)[:rank]))
+        if lengths is None or mask is None:
+            pooled = x.mean((1, 2)[:rank])
+        else:
+            steps = jnp.maximum(mask.sum(1, keepdims=True), 1)
+            pooled = (x.sum(1, jnp.promote_types(x.dtype, "float32")) / steps).astype(x.dtype)
+        head = functools.partial(
+            self._head(), kernel_init=initializers.glorot(), **given_numerics(self)
+        )
+        return head(self.num_classes, name="head")(pooled)
 
     @nn.nowrap
     def layer_spec(self, inputs: Shape, outputs: Shape) -> LayerSpec:
@@ -230,5 +205,13 @@ class ResNet(Classifier):
             PHMHead, n=n, algebra=algebra, learn_rule=self.learn_head_rule, method="block"
         )
 
-    def losses(self, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
-        return cross_entropy(self, self(batch.images, train, mask=batch.mask), batch)
+
+def _real_steps(series: jax.Array, lengths: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """``(batch, steps)``. An example that is masked has none."""
+    if series.ndim != 3 or jnp.shape(lengths) != series.shape[:1]:
+        raise ValueError(
+            "lengths (batch,) are for series (batch, steps, channels); got "
+            f"{jnp.shape(lengths)} for {series.shape}."
+        )
+    ends = zero_masked(jnp.asarray(lengths), mask)
+    return jnp.arange(series.shape[1]) < ends[:, None]

@@ -13,35 +13,32 @@ import hyperjax
 from hyperjax.errors import UserError
 from hyperjax.models.custom import short_name
 from hyperjax.results import papers, timing
-from hyperjax.results.grid import Trial, Variant, as_flag
+from hyperjax.results.grid import Request, Trial, Variant, as_flag
+from hyperjax.tasks import figures
 from hyperjax.training import config as configs
 from hyperjax.training.config import Config
 
 log = logging.getLogger("hyperjax")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Comparison = dict[str, Any]
 Table = tuple[list[str], list[list[str]], int]
 # Columns that a table has only when they are asked for, by these names.
-EXTRAS = {"best": "Best %", "training": "Training %"}
-_NO_TEST = {"test_accuracy": None, "whole_test_accuracy": None}
+EXTRAS = {"best": "Best", "training": "Training"}
 
 
-def collect(
-    config: str, fixed: Mapping[str, Any], variants: Sequence[Variant], times_inference: bool
-) -> Comparison:
+def collect(request: Request, variants: Sequence[Variant], times_inference: bool) -> Comparison:
     """The figures of the finished trials."""
-    config_source = configs.read(config).get("data.source", Config().data.source)
+    config_source = configs.read(request.config).get("data.source", Config().data.source)
     entries = [_variant(variant, config_source) for variant in variants]
     if times_inference:
         pairs = zip(entries, variants, strict=True)
         timed = [(entry, _subject(variant)) for entry, variant in pairs if entry["runs"]]
         _add_times(timed, with_training=False)
-    return _whole(config, fixed, entries)
+    return _whole(request, entries)
 
 
 def time_untrained(
-    config: str,
-    fixed: Mapping[str, Any],
+    request: Request,
     subjects: Sequence[tuple[dict[str, Any], timing.Subject]],
     times_training: bool,
 ) -> Comparison:
@@ -51,15 +48,15 @@ def time_untrained(
         for overrides, subject in subjects
     ]
     _add_times(timed, times_training)
-    return _whole(config, fixed, [entry for entry, _ in timed])
+    return _whole(request, [entry for entry, _ in timed])
 
 
-def _whole(config: str, fixed: Mapping[str, Any], variants: list[dict[str, Any]]) -> Comparison:
+def _whole(request: Request, variants: list[dict[str, Any]]) -> Comparison:
     return {
         "format_version": FORMAT_VERSION,
         "hyperjax_version": hyperjax.__version__,
-        "config": Path(config).stem,
-        "overrides": _portable(fixed),
+        "config": request.name,
+        "overrides": _portable(request.fixed),
         "device": jax.devices()[0].device_kind,
         "variants": variants,
     }
@@ -67,8 +64,12 @@ def _whole(config: str, fixed: Mapping[str, Any], variants: list[dict[str, Any]]
 
 def without_test(comparison: Comparison) -> Comparison:
     """Leaves out every test figure, the papers' too."""
+
+    def withheld(run: dict[str, Any]) -> dict[str, Any]:
+        return run | dict.fromkeys(key for key in run if key.startswith(("test_", "whole_test_")))
+
     variants = [
-        variant | {"paper": None, "runs": [run | _NO_TEST for run in variant["runs"]]}
+        variant | {"paper": None, "runs": list(map(withheld, variant["runs"]))}
         for variant in comparison["variants"]
     ]
     return comparison | {"variants": variants}
@@ -79,6 +80,8 @@ def read(path: Path) -> Comparison:
         comparison = json.loads(path.read_text("utf-8-sig"))
         version = comparison["format_version"]
         if version <= FORMAT_VERSION:
+            for variant in comparison["variants"] if version == 1 else ():
+                variant["metrics"] = {"accuracy": "higher"}
             table([without_test(comparison), comparison], EXTRAS)  # Reads all that is shown.
             return comparison
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -92,10 +95,14 @@ def read(path: Path) -> Comparison:
 def table(comparisons: Sequence[Comparison], extras: Collection[str] = ()) -> Table:
     """The header, a row a variant, and how many columns are text. Empty columns are left out."""
     text = names(comparisons)
-    cells = [_figures(v) | _times(v, whole) for whole in comparisons for v in whole["variants"]]
-    hidden = [title for extra, title in EXTRAS.items() if extra not in extras]
-    figures = {name: [row[name] for row in cells] for name in cells[0] if name not in hidden}
-    columns = text | {name: column for name, column in figures.items() if set(column) != {"-"}}
+    pairs = [(whole, variant) for whole in comparisons for variant in whole["variants"]]
+    parts = [(_counts(v), _scores(v, extras), _costs(v) | _times(v, whole)) for whole, v in pairs]
+    cells = {
+        name: [row.get(name, "-") for row in rows]
+        for rows in zip(*parts, strict=True)
+        for name in dict.fromkeys(name for row in rows for name in row)
+    }
+    columns = text | {name: column for name, column in cells.items() if set(column) != {"-"}}
     return list(columns), [list(row) for row in zip(*columns.values(), strict=True)], len(text)
 
 
@@ -112,22 +119,48 @@ def names(comparisons: Sequence[Comparison]) -> dict[str, list[str]]:
     return text
 
 
-def _figures(variant: dict[str, Any]) -> dict[str, str]:
-    runs, paper = variant["runs"], variant["paper"]
-    speeds = [run["images_per_second"] for run in runs]
-    tests = [run["test_accuracy"] for run in runs if run["test_accuracy"] is not None]
-    is_only_timed = "time" in variant and not runs
+def _counts(variant: dict[str, Any]) -> dict[str, str]:
+    runs = variant["runs"]
+    if "time" in variant and not runs:
+        return {}
+    folds = {run.get("fold") for run in runs} - {None}
+    seeds = {run["seed"] for run in runs}
     return {
-        "Epochs": "-" if is_only_timed else str(variant["epochs"]),
-        "Seeds": "-" if is_only_timed else str(len(runs)),
-        "Test %": _spread(tests),
-        "Best %": _spread([max(tests, default=None)]),
-        "Whole split %": _spread([run.get("whole_test_accuracy") for run in runs]),
-        "Paper %": f"{100 * paper['accuracy']:.2f}" if paper else "-",
-        "Validation %": _spread([run["validation_accuracy"] for run in runs]),
-        "Training %": _spread([run.get("training_accuracy") for run in runs]),
-        "Parameters": f"{variant['parameters']:,}" if runs or is_only_timed else "-",
-        "Images/s": f"{statistics.median(speeds):,.0f}" if runs else "-",
+        "Epochs": str(variant["epochs"]),
+        "Seeds": str(len(seeds)),
+        "Folds": str(len(folds) or "-"),
+    }
+
+
+def _scores(variant: dict[str, Any], extras: Collection[str]) -> dict[str, str]:
+    """Every metric on the test split, and the first on the others. Without a test, all of them."""
+    runs, paper, metrics = variant["runs"], variant["paper"], variant["metrics"]
+    first = next(iter(metrics))
+
+    def found(split: str, metric: str) -> list[float]:
+        return [value for run in runs if (value := run.get(f"{split}_{metric}")) is not None]
+
+    tests = found("test", first)
+    best = [(max if metrics[first] == "higher" else min)(tests)] if tests else []
+    columns = [("Test", metric, found("test", metric)) for metric in metrics]
+    columns += [("Best", first, best), ("Whole split", first, found("whole_test", first))]
+    columns += [("Paper", first, [paper["accuracy"]] if paper else [])]
+    columns += [("Validation", m, found("validation", m)) for m in ([first] if tests else metrics)]
+    columns += [("Training", first, found("training", first))]
+    hidden = [title for extra, title in EXTRAS.items() if extra not in extras]
+    return {_heading(t, m): _spread(m, values) for t, m, values in columns if t not in hidden}
+
+
+def _heading(split: str, metric: str) -> str:
+    words = [split] if metric == "accuracy" else [split, figures.title(metric)]
+    return " ".join(words + ["%"] * figures.is_share(metric))
+
+
+def _costs(variant: dict[str, Any]) -> dict[str, str]:
+    speeds = [run["images_per_second"] for run in variant["runs"]]
+    return {
+        "Parameters": f"{variant['parameters']:,}" if speeds or "time" in variant else "-",
+        "Images/s": f"{statistics.median(speeds):,.0f}" if speeds else "-",
     }
 
 
@@ -147,19 +180,23 @@ def _milliseconds(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
-def _spread(accuracies: Sequence[float | None]) -> str:
+def _spread(metric: str, values: Sequence[float]) -> str:
     """The mean, and the sample deviation where there are two or more."""
-    percents = [100 * accuracy for accuracy in accuracies if accuracy is not None]
-    if len(percents) < 2:
-        return f"{percents[0]:.2f}" if percents else "-"
-    return f"{statistics.mean(percents):.2f} ± {statistics.stdev(percents):.2f}"
+    factor, form = (100, "{:.2f}") if figures.is_share(metric) else (1, "{:.4g}")
+    scaled = [factor * value for value in values]
+    if len(scaled) < 2:
+        return form.format(*scaled) if scaled else "-"
+    deviation = (form if factor > 1 else "{:.2g}").format(statistics.stdev(scaled))
+    return f"{form.format(statistics.mean(scaled))} ± {deviation}"
 
 
 def _entry(overrides: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    task = config.bare_task()
     return {
         "overrides": _portable(overrides),
         "model": short_name(config.model.name),
         "epochs": config.epochs,
+        "metrics": {name: "higher" if name in task.maximise else "lower" for name in task.recorded},
         "parameters": None,
         "test_examples": None,
         "paper": None,
@@ -170,7 +207,7 @@ def _entry(overrides: Mapping[str, Any], config: Config) -> dict[str, Any]:
 def _variant(variant: Variant, config_source: str) -> dict[str, Any]:
     finished = [(t, result) for t in variant.trials if (result := t.folder.read_result())]
     entry = _entry(variant.overrides, variant.trials[0].config)
-    entry["runs"] = [_run(trial, result) for trial, result in finished]
+    entry["runs"] = [_run(trial, result, entry["metrics"]) for trial, result in finished]
     if finished:
         trial, result = finished[0]
         entry |= {"parameters": result["parameters"], "test_examples": result["examples"]}
@@ -206,17 +243,17 @@ def _add_times(timed: Sequence[tuple[dict[str, Any], timing.Subject]], with_trai
             entry["time"][f"{work}_ms"] = time
 
 
-def _run(trial: Trial, result: dict[str, Any]) -> dict[str, Any]:
+def _run(trial: Trial, result: dict[str, Any], metrics: Collection[str]) -> dict[str, Any]:
     epochs = {epoch["step"]: epoch for epoch in trial.folder.read_history()}
-    return {
-        "seed": trial.config.seed,
-        "best_epoch": result["epoch"],
-        "validation_accuracy": epochs.get(result["step"], {}).get("validation_accuracy"),
-        "training_accuracy": epochs.get(result["step"], {}).get("train_accuracy"),
-        "test_accuracy": result["accuracy"],
-        "whole_test_accuracy": result.get("whole_split", {}).get("accuracy"),
-        "images_per_second": round(result["images_per_second"], 1),
-    }
+    best, options = epochs.get(result["step"], {}), trial.config.data
+    run = {"seed": trial.config.seed} | ({"fold": options.fold} if options.folds else {})
+    found: dict[str, Any] = run | {"best_epoch": result["epoch"]}
+    for name in metrics:
+        found[f"validation_{name}"] = best.get(f"validation_{name}")
+        found[f"training_{name}"] = best.get(f"train_{name}")
+        found[f"test_{name}"] = result.get(name)
+        found[f"whole_test_{name}"] = result.get("whole_split", {}).get(name)
+    return found | {"images_per_second": round(result["images_per_second"], 1)}
 
 
 def _portable(overrides: Mapping[str, Any]) -> dict[str, Any]:

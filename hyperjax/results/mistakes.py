@@ -35,7 +35,7 @@ def worst_mistakes(scored: Evaluation, most: int) -> list[Mistake]:
     worst = wrong[np.argsort(-lead, kind="stable")[:most]]
     if not len(worst):
         return []
-    (images,) = split.batches(worst[None])
+    images = [example for (example,) in split.batches(worst[:, None])]
 
     def mistake(row: int, pixels: np.ndarray) -> Mistake:
         truth, guess, scores = split.labels[row], guesses[row], scored.scores[row].tolist()

@@ -7,6 +7,7 @@ import flax.linen as nn
 
 from hyperjax import models
 from hyperjax.data import Options
+from hyperjax.data.examples import CLASSIFICATION
 from hyperjax.training.config import Config
 from hyperjax.training.workdir import Run
 
@@ -152,7 +153,7 @@ def figure_for(run: Run, result: dict[str, Any], config_source: str) -> Figure |
     ``config_source`` is the config's ``data.source`` before overrides. A path in its place is
     taken for a copy of it if the images, classes and test split have the right sizes.
     """
-    if run.config.model.is_custom:
+    if run.config.model.is_custom or run.config.task != CLASSIFICATION or run.config.data.folds:
         return None
     classes = len(run.class_names)
     network = _network(run.build_model())

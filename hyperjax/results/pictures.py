@@ -1,28 +1,26 @@
 """A report's pictures, each as a ``data:`` URL that the page holds within itself."""
 
-import base64
 import io
-from collections.abc import Sequence
 
 import jax
 import numpy as np
-from matplotlib import colormaps, colors, ticker
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
 
-from hyperjax.training.checkpoints import History
-from hyperjax.training.evaluation import as_image
+from hyperjax.training import curves
+from hyperjax.training.evaluation import Evaluation
+from hyperjax.training.sheets import as_image
 from hyperjax.training.trained import TrainedModel
 
 NUDGES = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
 _LARGEST_SIDE = 128
-_MOST_MARKERS = 30
 
 
 def data_url(picture: Image.Image) -> str:
     file = io.BytesIO()
     picture.save(file, "PNG")
-    return _data_url("image/png", file)
+    return curves.data_url("image/png", file.getvalue())
 
 
 def thumbnail(pixels: np.ndarray) -> str:
@@ -37,30 +35,11 @@ def heat_map(shares: np.ndarray) -> str:
     return data_url(Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)[..., :3]))
 
 
-def colour(run: int) -> str:
-    """Ten strong colours, then their pale twins."""
-    return colors.to_hex(colormaps["tab20"](2 * run % 20 + run // 10 % 2))
-
-
-def curves(histories: Sequence[History], metric: str) -> str:
-    """A metric by epoch. The page holds the legend, so that no name is drawn into a picture."""
-    figure = Figure((4.6, 3), layout="constrained")
-    axes = figure.subplots()
-    styles = {f"train_{metric}": "--", f"validation_{metric}": "-", metric: "-"}
-    for run, history in enumerate(histories):
-        for key, style in styles.items():
-            if points := [(epoch["epoch"], epoch[key]) for epoch in history if key in epoch]:
-                marker = "o" if len(points) <= _MOST_MARKERS else ""
-                axes.plot(*np.transpose(points), marker + style, markersize=3, color=colour(run))
-    axes.set_xlabel("Epoch")
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    if metric == "accuracy":
-        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return _data_url("image/svg+xml", file)
+def chart(scored: Evaluation) -> str | None:
+    """What the task draws of a whole split, if anything."""
+    figure = Figure(layout="constrained")
+    scored.task.draw(figure, scored.scores, scored.split.targets)
+    return curves.svg_url(figure) if figure.axes else None
 
 
 def capsule_dimensions(trained: TrainedModel, pixels: np.ndarray) -> np.ndarray:
@@ -77,7 +56,3 @@ def capsule_dimensions(trained: TrainedModel, pixels: np.ndarray) -> np.ndarray:
         for direction in np.eye(dimensions, dtype=np.float32)
     ]
     return np.round(255 * np.clip(np.asarray(rebuilt, np.float32), 0, 1)).astype(np.uint8)
-
-
-def _data_url(media_type: str, file: io.BytesIO) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"

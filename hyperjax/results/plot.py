@@ -1,4 +1,4 @@
-"""A picture of result files: accuracy against parameters and time, or the times alone."""
+"""A picture of result files: the first metric against parameters and time, or the times alone."""
 
 import io
 import statistics
@@ -13,7 +13,8 @@ from matplotlib.lines import Line2D
 
 from hyperjax.errors import UserError
 from hyperjax.results.comparison import Comparison, names
-from hyperjax.results.pictures import colour
+from hyperjax.tasks import figures
+from hyperjax.training.curves import colour
 
 Variant = dict[str, Any]
 _MARKERS = "osD^v"
@@ -27,12 +28,14 @@ def as_bytes(comparisons: Sequence[Comparison], file_format: str) -> bytes:
 
 
 def draw(comparisons: Sequence[Comparison]) -> Figure:
-    """Test accuracy or, where there is none, that of validation. With neither, the times."""
+    """The test figure or, where there is none, that of validation. With neither, the times."""
     variants = [variant for whole in comparisons for variant in whole["variants"]]
     labelled = list(zip(_labels(comparisons), variants, strict=True))
+    if len({_metric(variant) for variant in variants}) > 1:
+        raise UserError("These runs have different tasks, so no one plot holds them.")
     for split in ("test", "validation"):
-        if scored := [(label, v) for label, v in labelled if _percents(v, split)]:
-            return _accuracies(scored, split)
+        if scored := [(label, v) for label, v in labelled if _values(v, split)]:
+            return _against_costs(scored, split)
     if timed := [(label, variant["time"]) for label, variant in labelled if "time" in variant]:
         return _times(timed)
     raise UserError("There is nothing to plot: no run has finished, and none has been timed.")
@@ -46,16 +49,22 @@ def _labels(comparisons: Sequence[Comparison]) -> list[str]:
     return [" ".join(words) for words in zip(*columns, strict=True)]
 
 
-def _percents(variant: Variant, split: str) -> list[float]:
-    accuracies = (run[f"{split}_accuracy"] for run in variant["runs"])
-    return [100 * accuracy for accuracy in accuracies if accuracy is not None]
+def _metric(variant: Variant) -> str:
+    return next(iter(variant["metrics"]))
+
+
+def _values(variant: Variant, split: str) -> list[float]:
+    """Shares are in percent."""
+    metric = _metric(variant)
+    found = (run[f"{split}_{metric}"] for run in variant["runs"])
+    return [(100 if figures.is_share(metric) else 1) * x for x in found if x is not None]
 
 
 def _training_ms(variant: Variant) -> float:
     return 1000 / statistics.median(run["images_per_second"] for run in variant["runs"])
 
 
-def _accuracies(labelled: Sequence[tuple[str, Variant]], split: str) -> Figure:
+def _against_costs(labelled: Sequence[tuple[str, Variant]], split: str) -> Figure:
     costs: dict[str, Callable[[Variant], float | None]] = {
         "Parameters": lambda variant: variant["parameters"],
         "Training, ms an image": _training_ms,
@@ -70,14 +79,17 @@ def _accuracies(labelled: Sequence[tuple[str, Variant]], split: str) -> Figure:
     ]
     for axes, (title, cost_of) in zip(panels, costs.items(), strict=True):
         for (_, variant), style in zip(labelled, styles, strict=True):
-            percents = _percents(variant, split)
+            values = _values(variant, split)
             if (cost := cost_of(variant)) is not None:
-                spread = statistics.stdev(percents) if len(percents) > 1 else None
-                axes.errorbar(cost, statistics.mean(percents), spread, capsize=3, **style)
+                spread = statistics.stdev(values) if len(values) > 1 else None
+                axes.errorbar(cost, statistics.mean(values), spread, capsize=3, **style)
         axes.set_xlim(0, 1.1 * axes.dataLim.x1)  # From zero, so that ratios can be seen.
         _finish(axes, title)
     panels[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    panels[0].set_ylabel(f"{split.title()} accuracy, %")
+    metric = _metric(labelled[0][1])
+    panels[0].set_ylabel(
+        f"{split.title()} {figures.title(metric)}" + ", %" * figures.is_share(metric)
+    )
     marks = [Line2D([], [], **style) for style in styles]
     labels = [label for label, _ in labelled]
     figure.legend(marks, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

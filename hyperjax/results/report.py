@@ -1,46 +1,97 @@
-"""One self-contained HTML page about some runs. ``templates/`` lays it out."""
+"""`hyperjax.report`: one self-contained HTML page about some runs. ``templates/`` lays it out."""
 
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import jinja2
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from hyperjax.data import Preprocessing, as_picture
+from hyperjax.data import as_picture, user_path
+from hyperjax.data.examples import CLASSIFICATION
 from hyperjax.errors import UserError
+from hyperjax.files import output_file, write_files
 from hyperjax.models import CapsuleNet, custom
 from hyperjax.results import mistakes, pictures, redaction
 from hyperjax.results.grid import as_flag, run_folders
+from hyperjax.tasks import figures
+from hyperjax.training import curves
 from hyperjax.training.checkpoints import best_epoch
+from hyperjax.training.config import TaskLike, name_of_task
 from hyperjax.training.evaluation import Evaluation
-from hyperjax.training.trained import Overrides, TrainedModel, load, sheets
+from hyperjax.training.run import Arrays
+from hyperjax.training.trained import Overrides, TrainedModel, illustrator, load
 from hyperjax.training.validate import parameter_count
 from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
 
-_MISTAKES, _CONFUSIONS = 24, 10
+PathLike = str | os.PathLike[str]
+_MISTAKES, _CONFUSIONS, _WORST_EXAMPLES = 24, 10, 12
 # With more classes than this, the confusion matrix is a picture and not a table.
 _MOST_CLASSES_IN_A_TABLE = 30
 _MOST_ROWS_IN_A_PICTURE = 1000
-_CHARTS = {"loss": "Loss", "accuracy": "Accuracy", "learning_rate": "Learning rate"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
     """What to score: another ``source``, or the run's own data."""
 
-    source: str | None = None
+    source: str | Arrays | None = None
     validation_only: bool = False
     include_seen: bool = False
     overrides: Overrides = None
 
 
-def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
+def report(
+    workdir: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
+    *,
+    data: PathLike | Arrays | None = None,
+    overrides: Overrides = None,
+    model: custom.ModelLike | Sequence[custom.ModelLike] = (),
+    task: TaskLike | Sequence[TaskLike] = (),
+    validation_only: bool = False,
+    include_seen: bool = False,
+) -> Path:
+    """Writes an HTML page about one run, several or a comparison, and returns its path.
+
+    The arguments are the flags of ``hyperjax report``. A run that trained on arrays is scored only
+    if you give them again as ``data``.
+
+    Args:
+        output: By default ``report.html``, in ``workdir`` if there is only one.
+        data: Another source to score, which ``overrides`` may describe.
+        model: The class of a custom model, or of each. Likewise ``task``.
+
+    >>> hj.report(stored_run, getfixture("tmp_path") / "run.html").name
+    'run.html'
+    """
+    if overrides and data is None:
+        raise UserError(f"{min(overrides)} describes other data. Name that with --data.")
+    paths = _several(workdir)
+    folders = find_runs(paths)
+    file = output_file(
+        user_path(output or Path(paths[0] if len(paths) == 1 else "", "report.html"))
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    source = os.fspath(data) if isinstance(data, os.PathLike) else data
+    scoring = Scoring(source, validation_only, include_seen, overrides)
+    page = render(folders, scoring, _several(model), _several(task))
+    write_files({file: page.encode(errors="backslashreplace")})  # A file's name may be any bytes.
+    return file
+
+
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def find_runs(paths: Sequence[PathLike]) -> list[WorkFolder]:
     """The work folders given, a grid's folder standing for all its runs."""
     found: dict[Path, WorkFolder] = {}
     for path in paths:
@@ -51,10 +102,14 @@ def find_runs(paths: Sequence[str]) -> list[WorkFolder]:
     return list(found.values())
 
 
-def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str] = ()) -> str:
-    """``models`` names custom ones, for the runs that have one."""
-    stored = [folder.read_run() for folder in folders]
-    kinds = [_model_class(run, models) for run in stored]
+def render(
+    folders: Sequence[WorkFolder],
+    scoring: Scoring,
+    models: Sequence[custom.ModelLike],
+    tasks: Sequence[TaskLike],
+) -> str:
+    """``models`` and ``tasks`` are custom ones, for the runs that have one."""
+    stored = [_with_code(folder.read_run(), models, tasks) for folder in folders]
     configs = [run.config.flat() for run in stored]
     keys = dict.fromkeys(key for config in configs for key in config)
     configs = [keys | config for config in configs]  # A user's model has keys of its own.
@@ -62,15 +117,13 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
     runs: list[dict[str, Any]] = [
         {
             "name": names[index],
-            "colour": pictures.colour(index),
+            "colour": curves.colour(index),
             "config": {key: as_flag(x) for key, x in redaction.config(configs[index]).items()},
         }
-        | _describe(folder, kinds[index], scoring)
+        | _describe(folder, stored[index], scoring)
         for index, folder in enumerate(folders)
     ]
-    histories = [run["history"] for run in runs]
-    logged = {key.removeprefix("train_") for epochs in histories for e in epochs for key in e}
-    charts = {metric: title for metric, title in _CHARTS.items() if metric in logged}
+    metrics = ["loss", *(name for run in stored for name in run.task.recorded), "learning_rate"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hyperjax.results"),
         autoescape=True,
@@ -82,45 +135,49 @@ def render(folders: Sequence[WorkFolder], scoring: Scoring, models: Sequence[str
         "percent": "{:.2%}".format,
         "whole": "{:,.0f}".format,
         "thumbnail": pictures.thumbnail,
+        "heading": figures.heading,
+        "written": lambda value, metric: figures.written(metric, value),
     }
     return environment.get_template("report.html").render(
         runs=runs,
         varied=[key for key in keys if any(config[key] != configs[0][key] for config in configs)],
-        charts={title: pictures.curves(histories, metric) for metric, title in charts.items()},
+        charts=curves.curves([run["history"] for run in runs], metrics),
         nudges=pictures.NUDGES,
     )
 
 
-def _model_class(run: Run, models: Sequence[str]) -> custom.ModelClass | None:
-    """Of the user's ``models``, the one in the run's file if there is one, or else of its class."""
-    name = run.config.model.name
-    if not custom.is_custom(name):
-        return None
+def _with_code(run: Run, models: Sequence[custom.ModelLike], tasks: Sequence[TaskLike]) -> Run:
+    def nearest(name: str, given: dict[str, Any]) -> Any:
+        """The one in the run's file if there is one, or else of its class."""
 
-    def likeness(other: str) -> tuple[bool, bool]:
-        is_same_class = custom.class_name(other) == custom.class_name(name)
-        return is_same_class, custom.short_name(other) == custom.short_name(name)
+        def likeness(other: str) -> tuple[bool, bool]:
+            is_same_class = custom.class_name(other) == custom.class_name(name)
+            return is_same_class, custom.short_name(other) == custom.short_name(name)
 
-    return run.with_model(max(models, key=likeness, default=None)).config.code.model
+        return given[max(given, key=likeness)] if given and custom.is_custom(name) else None
+
+    model = nearest(run.config.model.name, {custom.name_of(each): each for each in models})
+    task = nearest(run.config.task, {name_of_task(each): each for each in tasks})
+    return run.with_model(model).with_task(task)
 
 
-def _describe(
-    folder: WorkFolder, kind: custom.ModelClass | None, scoring: Scoring
-) -> dict[str, Any]:
+def _describe(folder: WorkFolder, run: Run, scoring: Scoring) -> dict[str, Any]:
     """All that can be said of a run, and a note of why if that is not everything."""
-    run, history, result = folder.read_run(), folder.read_history(), folder.read_result()
-    sources = [scoring.source or "", run.config.data.source, run.config.data.test_source]
+    history, result, metric = folder.read_history(), folder.read_result(), run.task.recorded[0]
+    other = scoring.source if isinstance(scoring.source, str) else ""
+    sources = [other, run.config.data.source, run.config.data.test_source]
     facts = {
         "history": history,
         "is_finished": result is not None,
-        "validation_accuracy": best_epoch(history).get("validation_accuracy"),
-        "test_accuracy": result["accuracy"] if result and not scoring.validation_only else None,
+        "metric": metric,
+        "validation": best_epoch(history).get(f"validation_{metric}"),
+        "test": result[metric] if result and not scoring.validation_only else None,
         "speed": np.median([e["images_per_second"] for e in history]) if history else None,
     }
     if not folder.checkpoints.steps():
         lack = "'s checkpoints are gone" if folder.has_progress() else " has no checkpoint yet"
         return facts | {"note": f"This run{lack}."}
-    trained = load(folder.path, model=kind)
+    trained = load(folder.path, model=run.config.code.model, task=run.config.code.task)
     params = trained.variables["params"]
     facts |= {
         "epoch": 1 + sum(epoch["step"] < trained.step for epoch in history),
@@ -141,7 +198,7 @@ def _describe(
             if result is not None and not scoring.validation_only:
                 scored = trained.evaluate(include_seen=scoring.include_seen)
                 if scored.whole:  # A result of format 2 may count seen images.
-                    facts["test_accuracy"] = scored.accuracy
+                    facts["test"] = scored.metrics[metric]
             else:
                 scored = trained.evaluate_validation()
         except UserError as error:  # The curves are worth having without the data.
@@ -149,23 +206,38 @@ def _describe(
             # The error stays off the page, since it may name any file.
             source = redaction.description(run.config.data.source, sources)
             return facts | {"note": f"No held-out images of {source} could be scored."}
-    facts |= _mistakes(scored, trained.preprocessing, sources)
-    drawn = sheets(trained, scored.split)
-    facts["pictures"] = {name: pictures.data_url(sheet) for name, sheet in drawn.items()}
-    return facts | (_capsules(trained, scored) if isinstance(trained.model, CapsuleNet) else {})
+    drawn = illustrator(trained).sheets(scored.split)
+    facts |= {
+        "scored": scored,
+        "figures": figures.sentence(dict.fromkeys([*run.task.shown, "loss"]), scored.metrics),
+        "data": redaction.description(scored.split.description, sources),
+        "chart": pictures.chart(scored),
+        "pictures": {name: pictures.data_url(sheet) for name, sheet in drawn.items()},
+    }
+    facts |= _DETAILS.get(run.task.reads, _worst_examples)(trained, scored, sources)
+    has_capsules = isinstance(trained.model, CapsuleNet)
+    return facts | (_capsules(trained, scored) if has_capsules else {})
 
 
-def _mistakes(
-    scored: Evaluation, preprocessing: Preprocessing, sources: Sequence[str]
+def _worst_examples(
+    trained: TrainedModel, scored: Evaluation, sources: Sequence[str]
 ) -> dict[str, Any]:
+    rows = np.argsort(-scored.losses, kind="stable")[:_WORST_EXAMPLES].astype(np.int32)
+    shown = illustrator(trained).shown(scored.split, rows)
+    return {
+        "breakdown": scored.summary()["classes"],
+        "worst": [each._replace(name=redaction.example(each.name, sources)) for each in shown],
+    }
+
+
+def _mistakes(trained: TrainedModel, scored: Evaluation, sources: Sequence[str]) -> dict[str, Any]:
+    preprocessing = trained.preprocessing
     classes = len(scored.class_names)
     counts = mistakes.pooled_confusion(scored, _MOST_ROWS_IN_A_PICTURE)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     is_small = classes <= _MOST_CLASSES_IN_A_TABLE
     worst = mistakes.worst_mistakes(scored, _MISTAKES)
     return {
-        "scored": scored,
-        "data": redaction.description(scored.split.description, sources),
         "examples": np.bincount(scored.split.labels, minlength=classes),
         "counts": counts,
         "shares": shares,
@@ -180,14 +252,19 @@ def _mistakes(
     }
 
 
+# What a page shows of a kind of target, in place of the worst examples.
+_DETAILS = {CLASSIFICATION: _mistakes}
+
+
 def _capsules(trained: TrainedModel, scored: Evaluation) -> dict[str, Any]:
     split = scored.split
-    clearest = scored.scores[np.arange(len(split)), split.labels].argmax()
+    truth = np.asarray(trained.task.as_scores(jnp.asarray(split.targets))) > 0
+    clearest = np.where(truth, scored.scores, 0).max(1).argmax()
     ((pixels,),) = split.batches(np.array([[clearest]]))
     return {
         "example": {
             "pixels": as_picture(pixels, trained.preprocessing),
-            "guess": scored.class_names[scored.predictions[clearest]],
+            "guess": scored.class_names[scored.scores[clearest].argmax()],
         },
         "dimensions": pictures.capsule_dimensions(trained, pixels),
     }

@@ -13,6 +13,7 @@ import numpy as np
 
 from hyperjax import data, inference
 from hyperjax.models import classifier
+from hyperjax.tasks import Task
 from hyperjax.training import steps
 from hyperjax.training.config import Config
 from hyperjax.training.validate import parameter_count, require_trainable, variable_shapes
@@ -30,8 +31,12 @@ class Subject(NamedTuple):
     preprocessing: data.Preprocessing
     classes: int
 
+    @property
+    def task(self) -> Task:
+        return self.config.task_for(self.classes)
+
     def model(self) -> nn.Module:
-        return self.config.build_model(self.classes)
+        return self.config.build_model(self.task.num_outputs)
 
     def check(self) -> None:
         require_trainable(self.config, self.preprocessing.shape, self.classes)
@@ -55,7 +60,7 @@ def inference_job(subject: Subject) -> Job:
     variables = jax.jit(initialise)(jax.random.key(0))
     inputs = preprocessing.normalise(preprocessing.as_values(_examples(subject, count)))
     scores = inference.prepare(
-        model, variables, inputs, method=classifier.scores_of, rngs=classifier.streams()
+        model, variables, inputs, method=subject.task.scores_of, rngs=classifier.streams()
     )
     return Job(lambda: scores(inputs), count)
 
@@ -63,12 +68,16 @@ def inference_job(subject: Subject) -> Job:
 def training_job(subject: Subject) -> Job:
     """The trainer's own step: augmentation, the loss, its gradient and the update."""
     config, preprocessing, classes = subject
-    learner = steps.Learner.of(config, preprocessing, np.ones(classes, int), _STEPS_IN_A_RUN)
+    learner = steps.Learner.of(config, preprocessing, subject.task, _STEPS_IN_A_RUN)
     step, seed = learner.jitted_step(), jax.device_put(np.int32(0))
     state = jax.jit(learner.initial_state)(seed)
     parts = config.accumulate, config.microbatch_size
     rows = np.arange(math.prod(parts), dtype=np.int32).reshape(parts)
-    raw = steps.RawBatch(*jax.device_put((_examples(subject, *parts), rows % classes, rows)))
+    targets = learner.task.targets.stand_ins(
+        rows.size, classes, preprocessing.shape, preprocessing.dtype
+    )
+    targets = targets.reshape(*parts, *targets.shape[1:])
+    raw = jax.device_put(steps.RawBatch(_examples(subject, *parts), targets, rows))
 
     def train() -> jax.Array:
         nonlocal state

@@ -100,13 +100,16 @@ def _is_key(leaf: Any) -> bool:
 
 
 def validation_score(epoch: dict[str, Any]) -> float:
-    """What epochs are compared by. Only a run with class weights records the balanced figure."""
+    """What epochs are compared by: the higher, the better."""
+    if "monitored" in epoch:
+        return epoch["monitored"]
+    # Before format 5, only a run with class weights recorded the balanced figure.
     return epoch.get("validation_balanced_accuracy", epoch["validation_accuracy"])
 
 
 def best_epoch(history: History) -> dict[str, Any]:
     """The metrics of the best by validation; of equals, the latest. Empty without validation."""
-    scored = [epoch for epoch in history if "validation_accuracy" in epoch]
+    scored = [epoch for epoch in history if epoch.keys() & {"monitored", "validation_accuracy"}]
     return max(reversed(scored), key=validation_score, default={})
 
 

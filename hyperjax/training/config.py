@@ -14,7 +14,7 @@ import numpy as np
 from flax.core import FrozenDict
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from hyperjax import models, schema
+from hyperjax import models, schema, tasks
 from hyperjax.algebra import named
 from hyperjax.data import Options, affnist, user_path, with_own_statistics
 from hyperjax.errors import UserError, located, suggestion
@@ -23,12 +23,14 @@ from hyperjax.models.catalogue import override_types
 from hyperjax.models.copies import linen_copy
 from hyperjax.models.replacements import Conversion
 from hyperjax.schema import Count, Factor, Fraction, Must, NotNegative, Positive, PositiveCount
+from hyperjax.tasks import Task
 from hyperjax.weights import hub
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
 ConfigLike: TypeAlias = "str | os.PathLike[str] | ConfigDict | Mapping[str, Any]"
+TaskLike: TypeAlias = Task | type[Task] | str
 Flat: TypeAlias = dict[str, Any]  # JSON values by dotted key.
 Changes: TypeAlias = dict[str, tuple[Any, Any]]  # The old and the new value, by dotted key.
 
@@ -36,12 +38,14 @@ CUSTOM = "own"  # The stored name of an optimiser or a schedule that a Python ca
 PARENT_KEYS = ("init_from", "teacher")
 SOURCE_KEYS = ("data.source", "data.test_source")
 _DATA_PATH_KEYS = (*SOURCE_KEYS, "data.statistics_of")
-CLASS_KEYS = ("model.name", "teacher_model")
+CLASS_KEYS = ("model.name", "teacher_model", "task")
+_RECIPE_KEYS = ("class_weights", "label_smoothing", "mixup", "cutmix", "teacher")
 MACHINE_KEYS = ("data.tfds_dir", "data.tfds_mirror")
 # These do not change a run's results. A teacher is known by its weights and by what it computes.
 INCIDENTAL_KEYS = (
     "checkpoint_seconds", "steps_per_call", "teacher_model", "data.workers", *MACHINE_KEYS
 )  # fmt: skip
+_OPTIONAL_TEXT = ("data.split_column", "data.group_column")
 # What `default_preprocessing` stands for.
 _PREPROCESSING: dict[str, Flat] = {
     "imagenet": {
@@ -58,6 +62,13 @@ _Patterns = Annotated[tuple[str, ...], Must("patterns, like stem*,stage1*")]
 _ClassWeights = Annotated[
     Literal["balanced"] | tuple[Positive, ...] | None,
     Must("balanced, or a positive number for each class", lambda x: x != ()),
+]
+_TaskName = Annotated[
+    str,
+    Must(
+        f"{', '.join(tasks.BY_NAME)}, or a custom class as task.py:MyTask",
+        lambda x: x in tasks.BY_NAME or custom.is_custom(x),
+    ),
 ]
 _OPTION_HINTS = {
     int: PositiveCount,
@@ -138,7 +149,7 @@ class ModelConfig:
 
 
 class Code(NamedTuple):
-    """What a config can only name: a custom model's class, an optimiser and a schedule.
+    """What a config can only name: a custom model's class, an optimiser, a schedule and a task.
 
     A work folder stores none of it, so its user gives it again.
     """
@@ -146,6 +157,7 @@ class Code(NamedTuple):
     model: custom.ModelClass | None = None
     optimiser: Any = None
     schedule: Any = None
+    task: Task | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +165,9 @@ class Config(schema.Section):
     """Every key of a run.
 
     Attributes:
+        task: classification, multilabel, regression, segmentation or reconstruction; or a custom
+            class, as task.py:MyTask.
+        monitor: The validation metric that chooses the best epoch; empty for the task's own.
         seed: Seeds the weights, the order of the data and all that is random.
         epochs: Passes over the data. The schedule stretches with them.
         batch_size: Examples in a step, over all devices.
@@ -177,9 +192,11 @@ class Config(schema.Section):
         cutmix: The α of CutMix, which pastes in a part of another example.
         class_weights: balanced, or a weight for each class.
         ema: The decay of an exponential moving average of the weights, which is then the model.
-        patience: Early stopping, after this many epochs with no better validation.
+        patience: Early stopping, after this many epochs with no better ``monitor``.
     """
 
+    task: _TaskName = "classification"
+    monitor: str = ""
     seed: Count = 0
     epochs: PositiveCount = 10
     batch_size: PositiveCount = 128
@@ -244,6 +261,27 @@ class Config(schema.Section):
         """The examples that the devices hold at a time."""
         return -(-self.batch_size // self.accumulate)
 
+    def bare_task(self) -> Task:
+        """The task, before it knows any data."""
+        return self.code.task or tasks.BY_NAME[self.task]()
+
+    def task_for(self, classes: int) -> Task:
+        """The task, for data of which only the number of classes or values is known."""
+        return self.bare_task().fitted([str(index) for index in range(classes)])
+
+    def require_suited_keys(self) -> None:
+        """Refuses those that mean nothing for the task."""
+        task, name = self.bare_task(), custom.class_name(self.task)
+        self.data.require_suited(task.reads)
+        if used := [k for k in _RECIPE_KEYS if getattr(self, k) and k not in task.recipe_keys]:
+            flags = " ".join(f"--config.{key}={getattr(Config, key)}" for key in used)
+            raise UserError(f"{' and '.join(used)} cannot apply to {name}. Set {flags}")
+        known = list(dict.fromkeys([*task.minimise, *task.maximise, "loss"]))
+        if (monitor := self.monitor or task.monitor) not in known:
+            raise UserError(
+                f"--config.monitor must be {' or '.join(known)} for {name}; got {monitor!r}."
+            )
+
     def build_model(self, num_classes: int) -> nn.Module:
         model, conversion = self.base_model(num_classes), self.conversion(num_classes)
         return linen_copy(model, conversion) if conversion else model
@@ -298,21 +336,28 @@ def resolve(
     model: custom.ModelLike | None = None,
     optimiser: Any = None,
     schedule: Any = None,
+    task: TaskLike | None = None,
 ) -> Config:
     """What a user asks for, checked, with absolute paths. The arguments are `hyperjax.train`'s.
 
-    This runs a config file, and imports the model that it names.
+    This runs a config file, and imports the model and the task that it names.
     """
     given = flatten_dict(dict(overrides or {}), sep=".")
     if model is not None:
         given["model.name"] = custom.name_of(model)
+    if task is not None:
+        given["task"] = name_of_task(task)
     for key, code in (("optimiser.name", optimiser), ("schedule.name", schedule)):
         if code is not None:
             given[key] = CUSTOM
     checked = Config.of(read(config) | given)
     kind = custom.find(model or checked.model.name) if checked.model.is_custom else None
     options = with_own_statistics(checked.data, [key.removeprefix("data.") for key in given])
-    checked = dataclasses.replace(checked, data=options, code=Code(kind, optimiser, schedule))
+    own_task = find_task(task or checked.task) if custom.is_custom(checked.task) else None
+    checked = dataclasses.replace(
+        checked, data=options, code=Code(kind, optimiser, schedule, own_task)
+    )
+    checked.require_suited_keys()
     checked.build_model(num_classes=2)
 
     def absolute(key: str, path: str) -> str:
@@ -322,6 +367,33 @@ def resolve(
         return str(user_path(path).resolve()) if is_path else path
 
     return checked.replace(with_paths(checked.flat(), absolute))
+
+
+def name_of_task(task: TaskLike) -> str:
+    if isinstance(task, str):
+        return task
+    kind = task if isinstance(task, type) else type(task)
+    if not issubclass(kind, Task):
+        raise UserError(f"task= must be a name, or subclass hyperjax.Task; got {kind.__name__}.")
+    return kind.reads if kind in tasks.BY_NAME.values() else f"{kind.__module__}:{kind.__name__}"
+
+
+def find_task(task: TaskLike) -> Task:
+    """A custom one. This runs the code that ``task`` names, so only the user may give it."""
+    found: Any = task
+    if isinstance(task, str):
+        source, _, name = task.rpartition(":")
+        found = getattr(custom.imported(source), name, None) if source else None
+    if isinstance(found, type) and issubclass(found, Task):
+        try:
+            found = found()
+        except TypeError as error:
+            raise UserError(f"{error}. Give them defaults, or pass an instance as task=.") from None
+    if not isinstance(found, Task):
+        raise UserError(f"{task} must name a subclass of hyperjax.Task, as task.py:MyTask does.")
+    if found.reads not in tasks.BY_NAME:
+        raise UserError(f"{type(found).__name__}.reads must be {' or '.join(tasks.BY_NAME)}.")
+    return found
 
 
 def read(config: ConfigLike) -> dict[str, Any]:
@@ -366,7 +438,7 @@ def parse_value(key: str, text: str) -> Any:
     if not _is_model_key(key):  # Which there are depends on the model.
         _require_known(key, known)
     if isinstance(known.get(key), str):
-        return text
+        return None if text == "None" and key in _OPTIONAL_TEXT else text
     try:
         return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
     except (ValueError, SyntaxError):
@@ -384,10 +456,9 @@ def with_paths(values: Mapping[str, Any], convert: Callable[[str, str], str]) ->
 
 
 def differences(old: Flat, new: Flat) -> Changes:
-    """The keys that matter to a run's result and differ. A custom model's file may move."""
+    """The keys that matter to a run's result and differ. A custom class's file may move."""
     keys = (old.keys() | new.keys()) - {*INCIDENTAL_KEYS, "data.fixed_statistics"}
-    if custom.short_name(old["model.name"]) == custom.short_name(new["model.name"]):
-        keys.remove("model.name")
+    keys -= {k for k in CLASS_KEYS if custom.short_name(old[k]) == custom.short_name(new[k])}
     return {k: (old.get(k), new.get(k)) for k in sorted(keys) if old.get(k) != new.get(k)}
 
 

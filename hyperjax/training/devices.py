@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hyperjax.data import Split
+from hyperjax.data import Preprocessing, Split, padded
 from hyperjax.errors import UserError
 from hyperjax.training.steps import RawBatch
 
@@ -121,8 +121,8 @@ def batch_rows(order: np.ndarray, batch_size: int, accumulate: int = 1) -> np.nd
 class Feeder:
     """Keeps a split on the devices where it fits, and otherwise sends it a batch at a time."""
 
-    def __init__(self, split: Split) -> None:
-        self.split = split
+    def __init__(self, split: Split, preprocessing: Preprocessing) -> None:
+        self.split, self._preprocessing = split, preprocessing
         self._resident: tuple[jax.Array, jax.Array] | None = None
         self._has_fed = False
 
@@ -134,19 +134,29 @@ class Feeder:
             for step in rows:
                 yield _take(*self._resident, place(step))
             return
-        rows = rows[..., _local_columns(rows.shape[-1])]
-        real = rows % len(self.split)  # A negative row counts from the end, as on the devices.
-        flat = real.reshape(len(rows), math.prod(rows.shape[1:]))
-        for step, chosen, images in zip(rows, real, self.split.batches(flat, seed), strict=True):
-            images = images.reshape(*step.shape, *images.shape[1:])
-            yield RawBatch(place(images), place(self.split.labels[chosen]), place(step))
+        split, local = self.split, rows[..., _local_columns(rows.shape[-1])]
+        # A negative row counts from the end, as on the devices.
+        flat = local.reshape(len(local), math.prod(local.shape[1:])) % len(split)
+        parts = split.batches(flat, seed), split.target_batches(flat, seed)
+        for whole, step, images, targets in zip(rows, local, *parts, strict=True):
+            raw = RawBatch(images, targets, step.ravel())
+            if split.lengths is not None:  # Every process pads to the bucket of the whole batch.
+                steps = self._preprocessing.bucket(split.lengths[whole].max())
+                raw = raw._replace(images=padded(images, steps), lengths=split.lengths[raw.rows])
+            sides = step.shape
+            yield RawBatch(
+                *(x if x is None else place(x.reshape(*sides, *x.shape[1:])) for x in raw)
+            )
 
     def _make_resident(self) -> None:
-        images = self.split.images
-        if images is None or self._resident is not None or jax.process_count() > 1:
+        split = self.split
+        if self._resident is not None or split.lengths is not None or jax.process_count() > 1:
             return
-        if images.nbytes <= min(map(self._memory_budget, jax.local_devices())):
-            self._resident = replicate((images, self.split.labels))
+        images, targets = split.images, split.paired.images if split.paired else split.targets
+        if images is None or targets is None:
+            return
+        if images.nbytes + targets.nbytes <= min(map(self._memory_budget, jax.local_devices())):
+            self._resident = replicate((images, targets))
         self._has_fed = True
 
     def _memory_budget(self, device: jax.Device) -> float:
@@ -159,6 +169,6 @@ class Feeder:
 
 
 @jax.jit
-def _take(images: jax.Array, labels: jax.Array, rows: jax.Array) -> RawBatch:
-    raw = RawBatch(images[rows], labels[rows], rows)
+def _take(images: jax.Array, targets: jax.Array, rows: jax.Array) -> RawBatch:
+    raw = RawBatch(images[rows], targets[rows], rows)
     return jax.lax.with_sharding_constraint(raw, by_example())

@@ -1,81 +1,67 @@
-"""Runs a model on a split: every example's scores and their figures, and the model's pictures."""
+"""Runs a model on a split: every example's scores, and their figures."""
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
-from hyperjax.data import Preprocessing, Split, as_picture
-from hyperjax.models import classifier
+from hyperjax.data import Preprocessing, Split
+from hyperjax.errors import UserError
+from hyperjax.tasks import Task
+from hyperjax.tasks.base import shares
+from hyperjax.tasks.classification import counts
 from hyperjax.training import devices
-from hyperjax.training.steps import RawBatch, eval_step, scored_batch
+from hyperjax.training.steps import eval_step
 
 _BATCHES_AHEAD = 2
-_ROWS, _PAIRS_IN_A_ROW, _LEAST_SIDE = 5, 4, 80  # Of a sheet of pictures.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """How a model did on a split.
+    """How a model did on a split. Each of its `metrics` is an attribute too, as ``accuracy`` is.
 
     Attributes:
-        split: The examples and their labels.
-        class_names: The model's classes.
-        scores: ``(examples, classes)``: probabilities, or the lengths of class capsules.
+        split: The examples and their targets.
+        task: What the model has learnt.
+        scores: ``(examples, classes)``: probabilities, the lengths of class capsules, or values.
+            For masks and images, only the sums that `Task.keep` makes of them.
         losses: ``(examples,)``.
         whole: Where images that the model has seen were left out of a published or a run's own test
             split, the evaluation of all of that split. It is the one to set beside a paper's.
 
     >>> arrays = {"x": np.zeros((3, 12, 12), np.uint8), "y": ["dark", "dark", "light"]}
-    >>> hj.load(stored_run).evaluate(arrays).confusion.tolist()
-    [[2, 0], [1, 0]]
+    >>> scored = hj.load(stored_run).evaluate(arrays)
+    >>> scored.confusion.tolist(), scored.balanced_accuracy
+    ([[2, 0], [1, 0]], 0.5)
     """
 
     split: Split
-    class_names: tuple[str, ...]
+    task: Task = dataclasses.field(repr=False)
     scores: np.ndarray = dataclasses.field(repr=False)
     losses: np.ndarray = dataclasses.field(repr=False)
     whole: "Evaluation | None" = None
 
-    @property
-    def predictions(self) -> np.ndarray:
-        """Each example's best class, as a position in ``class_names``."""
-        return self.scores.argmax(-1)
+    @functools.cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The task's figures and the loss. One that is over no examples, or not finite, is None."""
+        names = (*self.task.minimise, *self.task.maximise, "loss")
+        if not len(self.losses):
+            return dict.fromkeys(names)
+        found = self.task.metrics(self.scores, self.split.targets) | {"loss": self.loss}
+        if lacking := [name for name in names if name not in found]:
+            raise UserError(f"{type(self.task).__name__}.metrics does not give {lacking[0]!r}.")
+        return {name: float(x) if math.isfinite(x) else None for name, x in found.items()}
 
-    @property
-    def accuracy(self) -> float:
-        """The share of examples whose best class is the true one."""
-        return float(np.mean(self.predictions == self.split.labels))
-
-    @property
-    def recalls(self) -> np.ndarray:
-        """The share of each class's examples that were found; NaN for a class that has none."""
-        correct, totals = self._counts()
-        with np.errstate(invalid="ignore"):
-            return correct / totals
-
-    @property
-    def balanced_accuracy(self) -> float:
-        """The mean recall of the classes that have examples."""
-        return float(np.nanmean(self.recalls))
-
-    @property
-    def top5_accuracy(self) -> float:
-        """The share whose true class is among the best five."""
-        rows = map(np.nan_to_num, self.scores)
-        ranks = [
-            np.count_nonzero(scores[:label] >= scores[label])  # Of equals, the first wins.
-            + np.count_nonzero(scores[label:] > scores[label])
-            for scores, label in zip(rows, self.split.labels, strict=True)
-        ]
-        return float(np.mean(np.less(ranks, 5)))
+    def __getattr__(self, name: str) -> Any:
+        task = vars(self).get("task")
+        if task and name in (*task.minimise, *task.maximise):
+            return self.metrics[name]
+        raise AttributeError(f"This evaluation has no {name!r}.")
 
     @property
     def loss(self) -> float:
@@ -83,107 +69,84 @@ class Evaluation:
         return float(np.mean(self.losses, dtype=np.float64))
 
     @property
+    def class_names(self) -> tuple[str, ...]:
+        """The model's classes, or the names of its values."""
+        return self.task.class_names
+
+    @property
+    def predictions(self) -> np.ndarray:
+        """In classification, each example's best class, as a position in ``class_names``."""
+        return self._class_scores.argmax(-1)
+
+    @property
+    def recalls(self) -> np.ndarray:
+        """Likewise, the share of each class's examples that were found; NaN if it has none."""
+        return shares(*counts(self._class_scores, self.split.labels))
+
+    @property
     def confusion(self) -> np.ndarray:
-        """Counts ``(true class, predicted class)``."""
-        counts = np.zeros((len(self.class_names),) * 2, np.int64)
-        np.add.at(counts, (self.split.labels, self.predictions), 1)
-        return counts
+        """Likewise, counts ``(true class, predicted class)``."""
+        found = np.zeros((len(self.class_names),) * 2, np.int64)
+        np.add.at(found, (self.split.labels, self.predictions), 1)
+        return found
+
+    @property
+    def _class_scores(self) -> np.ndarray:
+        if not self.task.ranks:
+            raise TypeError(f"That is for classification. For {self.task.reads}, see .metrics.")
+        return self.scores
 
     def caution(self) -> str:
-        """A warning if always naming the commonest class is about as accurate, or else empty."""
-        correct, totals = self._counts()
-        classes, lead = np.count_nonzero(totals), correct.sum() - totals.max()
-        if classes < 2:
-            return ""
-        luck = 2 * math.sqrt(totals.max() * (1 - totals.max() / totals.sum()))
-        if lead > 0 and (lead > luck or self.balanced_accuracy > 1.25 / classes):
-            return ""
-        return (
-            f"An accuracy of {self.accuracy:.2%} is {'hardly' if lead > 0 else 'no'} better than "
-            f"always naming the commonest class, {self.class_names[totals.argmax()]!r}. Balanced "
-            f"accuracy is {self.balanced_accuracy:.2%}, where that gets {1 / classes:.2%}."
-        )
+        """A warning if a constant, such as the commonest class, does about as well, or empty."""
+        return self.task.caution(self.scores, self.split.targets) if len(self.losses) else ""
 
     def summary(self) -> dict[str, Any]:
-        """The figures as JSON values. One that is over no examples is None."""
-        counts = zip(self.class_names, *(x.tolist() for x in self._counts()), strict=True)
-        means = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
+        """The figures as JSON values."""
         return {
             "data": self.split.description,
             "examples": len(self.split),
-            **{name: getattr(self, name) if len(self.split) else None for name in means},
-            "classes": {
-                name: {"examples": total, "accuracy": correct / total if total else None}
-                for name, correct, total in counts
-            },
+            **self.metrics,
+            "classes": self.task.breakdown(self.scores, self.split.targets),
         } | ({"whole_split": self.whole.summary()} if self.whole else {})
-
-    def _counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each class, the examples that were found, and all."""
-        labels, classes = self.split.labels, len(self.class_names)
-        found = labels[self.predictions == labels]
-        return np.bincount(found, minlength=classes), np.bincount(labels, minlength=classes)
 
 
 def evaluate(
     model: nn.Module,
     variables: Any,
     preprocessing: Preprocessing,
-    class_names: Sequence[str],
+    task: Task,
     feeder: devices.Feeder,
     batch_size: int,
 ) -> Evaluation:
     """Scores the feeder's split on all devices, which must hold ``variables``."""
-    rows = devices.batch_rows(np.arange(len(feeder.split)), batch_size)
-    losses = np.empty(len(feeder.split), np.float32)
-    scores = np.empty((len(losses), len(class_names)), np.float32)
+    count, wholes = len(feeder.split), list[np.ndarray]()
     running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
 
     def collect(leave: int) -> None:
         while len(running) > leave:
             chosen, results = running.popleft()
-            for whole, part in zip((losses, scores), devices.gather(results), strict=True):
+            parts = devices.gather(results)
+            wholes.extend(np.empty((count, *x.shape[1:]), x.dtype) for x in parts[len(wholes) :])
+            for whole, part in zip(wholes, parts, strict=True):
                 whole[chosen[chosen >= 0]] = part[chosen >= 0]
 
     hidden = None if devices.is_leader() else True  # None shows it on a terminal alone.
-    batches = tqdm(feeder.batches(rows), "Scoring", len(rows), leave=False, disable=hidden)
-    for chosen, raw in zip(rows[:, 0], batches, strict=True):
-        running.append((chosen, eval_step(model, preprocessing, len(class_names), variables, raw)))
-        collect(_BATCHES_AHEAD)
+    with tqdm(desc="Scoring", total=count, leave=False, disable=hidden) as bar:
+        for members in _by_bucket(feeder.split, preprocessing):
+            rows = devices.batch_rows(members, batch_size)
+            rows = np.where(rows < 0, np.int32(members[-1] - count), rows)  # Of the same bucket.
+            for chosen, raw in zip(rows[:, 0], feeder.batches(rows), strict=True):
+                running.append((chosen, eval_step(model, preprocessing, task, variables, raw)))
+                collect(_BATCHES_AHEAD)
+                bar.update(np.count_nonzero(chosen >= 0))
     collect(0)
-    return Evaluation(feeder.split, tuple(class_names), scores, losses)
+    losses, kept = wholes
+    return Evaluation(feeder.split, task, kept, losses)
 
 
-def sheets(
-    model: nn.Module, variables: Any, preprocessing: Preprocessing, classes: int, split: Split
-) -> dict[str, Image.Image]:
-    """For each of the model's pictures, such as reconstructions, some examples beside theirs."""
-
-    @jax.jit
-    def draw(variables: Any, raw: RawBatch) -> Any:
-        batch = scored_batch(preprocessing, classes, raw)
-        return classifier.apply_pictures(model, variables, batch)
-
-    rows = np.linspace(0, len(split) - 1, _ROWS * _PAIRS_IN_A_ROW).astype(np.int32)
-    (images,) = split.batches(rows[None])
-    raw = RawBatch(*map(jax.numpy.asarray, (images, split.labels[rows], rows)))
-    if not draw.eval_shape(variables, raw):
-        return {}
-    drawn = jax.device_get(draw(variables, raw))
-    return {name: _sheet(images, x, preprocessing) for name, x in drawn.items()}
-
-
-def as_image(pixels: np.ndarray) -> Image.Image:
-    """The first three channels of uint8 ``(height, width, channels)``, or else the first."""
-    return Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
-
-
-def _sheet(examples: np.ndarray, drawn: np.ndarray, preprocessing: Preprocessing) -> Image.Image:
-    unscaled = dataclasses.replace(preprocessing, dtype="float32", value_ranges=())
-    left = np.stack([as_picture(example, preprocessing) for example in examples])
-    right = np.stack([as_picture(pixels, unscaled) for pixels in drawn])
-    margins = [(0, 0), (2, 2), (2, 2), (0, 0)]
-    pairs = np.pad(np.concatenate([left, right], 2), margins, constant_values=255)
-    picture = as_image(np.vstack([np.hstack(list(row)) for row in np.split(pairs, _ROWS)]))
-    zoom = -(-_LEAST_SIDE // left.shape[1])
-    return picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
+def _by_bucket(split: Split, preprocessing: Preprocessing) -> list[np.ndarray]:
+    """So a series gets the padding that it gets alone, whatever else is scored."""
+    if split.lengths is None:
+        return [np.arange(len(split))]
+    buckets = preprocessing.bucket(split.lengths)
+    return [np.flatnonzero(buckets == steps) for steps in np.unique(buckets)]

@@ -20,6 +20,7 @@ import numpy as np
 from hyperjax import data
 from hyperjax.data import TEST, VALIDATION, Dataset, Seen, SourceLike, Split, affnist, tfds
 from hyperjax.errors import UserError
+from hyperjax.tasks import Task
 from hyperjax.training.config import PARENT_KEYS, Config
 from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, Stored, stored_at
 from hyperjax.weights import hub
@@ -30,7 +31,7 @@ INCLUDE_SEEN = "To score them all the same, add --include-seen, or include_seen=
 
 
 class Manifest(NamedTuple):
-    """For each split, uint64 ``(examples, 2)``: each image's identity and its label, in order."""
+    """For each split, uint64 ``(examples, 2)``: the identities of each image and its target."""
 
     training: np.ndarray
     validation: np.ndarray
@@ -71,7 +72,7 @@ class Manifest(NamedTuple):
 def _entries(split: Split | None) -> np.ndarray:
     if split is None:
         return np.empty((0, 2), np.uint64)
-    return np.stack([split.identities(), split.labels.astype(np.uint64)], 1)
+    return np.stack([split.identities(), split.target_identities()], 1)
 
 
 class Lineage(NamedTuple):
@@ -173,7 +174,12 @@ def reopen(
     """``source``, split as ``run`` split it."""
     ancestors = lineage.ancestors if run.keeps_out_seen else None
     return data.open_dataset(
-        source, run.config.data, check=check, ancestors=ancestors, preprocessing=run.preprocessing
+        source,
+        run.config.data,
+        check=check,
+        ancestors=ancestors,
+        preprocessing=run.preprocessing,
+        targets=run.targets,
     )
 
 
@@ -203,10 +209,10 @@ class Selection(NamedTuple):
         note = f"; {count} of these images were used in training"
         return self._described(np.ones_like(self.seen), note)
 
-    def announce(self, role: str, class_names: tuple[str, ...]) -> None:
+    def announce(self, role: str, task: Task) -> None:
         """Says how much of a held-out split is left to score."""
         seen, labels = self.seen, self.split.labels
-        lost = [class_names[label] for label in np.setdiff1d(labels, labels[~seen])]
+        lost = [task.class_names[i] for i in np.setdiff1d(labels, labels[~seen]) if task.ranks]
         if seen.all():
             log.warning(
                 "Every %s image is used in training, by this run or an earlier one of its model, "
@@ -262,7 +268,9 @@ class HeldOut:
         if isinstance(source, Split):
             return Selection.of(source, self.lineage(), TEST, source.is_published)
         run, name = self._run, None
-        split = data.open_evaluation(source, run.class_names, run.preprocessing, options)
+        split = data.open_evaluation(
+            source, run.class_names, run.preprocessing, options, run.targets
+        )
         if not isinstance(source, Mapping):
             source = name = os.fspath(source).removeprefix(affnist.PREFIX)
             name = str(data.user_path(name).resolve()) if data.user_path(name).exists() else name
@@ -298,7 +306,9 @@ class HeldOut:
         if manifest is None:
             raise changed
 
-        whole = data.open_undivided(options.source, run.class_names, run.preprocessing, options)
+        whole = data.open_undivided(
+            options.source, run.class_names, run.preprocessing, options, run.targets
+        )
         members, count = manifest.members(role, whole), len(getattr(manifest, role))
         if not members.any():
             raise changed

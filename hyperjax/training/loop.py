@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,6 +20,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from hyperjax import data
 from hyperjax.errors import UserError
+from hyperjax.tasks import figures
 from hyperjax.training import devices, optimisation, steps
 from hyperjax.training.checkpoints import Checkpoint, History, best_step, validation_score
 from hyperjax.training.config import Config
@@ -28,6 +29,7 @@ from hyperjax.training.probes import ModelProbe
 from hyperjax.training.workdir import Run, WorkFolder
 
 log = logging.getLogger("hyperjax")
+Callback = Callable[[dict[str, Any]], object]
 
 # The host reads a loss only when this many later calls are queued, so the device never waits.
 _CALLS_AHEAD = 2
@@ -76,22 +78,28 @@ class Loop:
         folder: WorkFolder,
         start: Checkpoint | dict[str, Any],
         teacher: steps.Teacher | None,
+        callbacks: Sequence[Callback],
     ) -> None:
         config = self.config = run.config
         self.dataset, self.folder, self.teacher = dataset, folder, devices.replicate(teacher)
-        self.probe = ModelProbe(run) if config.code.model else None
-        self.train = devices.Feeder(dataset.train)
-        self.validation = devices.Feeder(dataset.validation) if dataset.validation else None
+        self.task, self.callbacks = run.task, callbacks
+        self.probe = ModelProbe(run) if run.has_code else None
+        self.train = devices.Feeder(dataset.train, run.preprocessing)
+        self.validation = dataset.validation and devices.Feeder(
+            dataset.validation, run.preprocessing
+        )
+        self.preprocessing = run.preprocessing
 
         self.epoch_steps = epoch_steps(config, dataset)
         self.total_steps = config.epochs * self.epoch_steps
-        counts = np.bincount(dataset.train.labels, minlength=len(run.class_names))
-        self.learner = steps.Learner.of(config, run.preprocessing, counts, self.total_steps)
+        self.learner = steps.Learner.of(
+            config, run.preprocessing, run.task, self.total_steps, dataset.train
+        )
         self.train_step = self.learner.jitted_step()
         self.train_steps = steps.scan_steps(self.train_step, config.accumulate)
         shape, platform = run.preprocessing.shape, jax.default_backend()
         self.call_steps = steps_per_call(config, shape, self.epoch_steps, platform)
-        self.compiled_lengths: set[int] = set()
+        self.compiled_shapes: set[tuple[int, ...]] = set()
 
         self.seed = devices.replicate(np.int32(config.seed))
         initialise = jax.jit(self.learner.initial_state, out_shardings=devices.replicated())
@@ -101,7 +109,7 @@ class Loop:
         else:
             self.state = initialise(self.seed, devices.replicate(start))
             self.step, self.history = 0, []
-        self.logged_epochs = len(self.history)
+        self.logged_epochs, self.validated = len(self.history), ""
 
         # The first step, the losses and the images of each call that the devices may still be in.
         self.pending: collections.deque[tuple[int, jax.Array, int]] = collections.deque()
@@ -116,7 +124,8 @@ class Loop:
             with devices.all_or_none():
                 if devices.is_leader():
                     self.folder.checkpoints.require_savable(self.state)
-                    self.log_epochs = stack.enter_context(self.folder.logging_epochs(self.history))
+                    logs = self.folder.logging_epochs(self.history, self.config.flat())
+                    self.log_epochs = stack.enter_context(logs)
             self.bar = stack.enter_context(_progress_bar(self.step, self.total_steps))
             self.signals = stack.enter_context(_deferred_signals())
             self.writer = stack.enter_context(ThreadPoolExecutor(1))
@@ -165,6 +174,7 @@ class Loop:
                 self._save_or_stop(config.checkpoint_seconds)
         self._read_losses(0)
         self._record_epoch(self.meter.per_second())
+        self._tell_callbacks()
         self._save_or_stop(self.epoch_save_seconds)
         if self.saved_step < self.step == best_step(self.history):
             self.unsaved_best = Checkpoint.of(self.state, self.history)
@@ -179,8 +189,8 @@ class Loop:
 
     def _call(self, rows: np.ndarray, raw: steps.RawBatch) -> None:
         """Queues some steps. The time to compile them stays out of the throughput."""
-        is_first, is_new = not self.compiled_lengths, len(rows) not in self.compiled_lengths
-        self.compiled_lengths.add(len(rows))
+        is_first, is_new = not self.compiled_shapes, raw.images.shape not in self.compiled_shapes
+        self.compiled_shapes.add(raw.images.shape)
         if is_new:
             self._read_losses(0)
         take = self.train_step if len(rows) == 1 else self.train_steps
@@ -204,7 +214,7 @@ class Loop:
                     raise self._divergence(f"The loss is {loss} at step {step}")
             self.meter.images += examples
             status = f"loss {losses[-1]:.4f}, {self.meter.per_second():,.0f} images/s"
-            self.bar.set_postfix_str(status, refresh=False)
+            self.bar.set_postfix_str(status + self.validated * _is_notebook(), refresh=False)
             self.bar.update(len(losses))
 
     def _divergence(self, what: str) -> UserError:
@@ -220,33 +230,60 @@ class Loop:
             "epoch": self.step // self.epoch_steps,
             "step": self.step,
             "train_loss": float(totals.loss / totals.examples),
-            "train_accuracy": float(totals.correct / totals.examples),
             "images_per_second": images_per_second,
             "devices": jax.device_count(),
             "time": time.time(),
         }
+        if counted := self.task.counted:
+            metrics[f"train_{counted}"] = float(totals.correct / totals.examples)
         if optimisation.follows_schedule(self.config):
             schedule = optimisation.make_schedule(self.config, self.total_steps)
             metrics["learning_rate"] = float(schedule(self.step - 1))
         line = f"loss {metrics['train_loss']:.4f}, {images_per_second:,.0f} images/s"
         if self.validation:
-            state, dataset = self.state, self.dataset
-            scored = evaluate(
-                self.learner.model,
-                steps.evaluation_variables(state.variables, state.optimiser, state.average),
-                dataset.preprocessing,
-                dataset.class_names,
-                self.validation,
-                self.config.microbatch_size,
+            found = self._validate(self.validation)
+            metrics |= {f"validation_{k}": value for k, value in found.items() if value is not None}
+            metrics["monitored"] = self._monitored(found)
+            names = [name for name in found if name != "loss"] or ["loss"]
+            self.validated = "".join(
+                f", validation {figures.title(name)} {figures.written(name, found[name])}"
+                for name in names
             )
-            if not math.isfinite(scored.loss):
-                raise self._divergence(f"The validation loss is {scored.loss} at step {self.step}")
-            metrics["validation_loss"] = scored.loss
-            for name in self.learner.task.metrics:
-                value = metrics[f"validation_{name}"] = getattr(scored, name)
-                line += f", validation {name.replace('_', ' ')} {value:.2%}"
         self.history.append(metrics)
-        log.info("Epoch %d: %s", metrics["epoch"], line)
+        log.info("Epoch %d: %s", metrics["epoch"], line + self.validated)
+        self.bar.set_postfix_str(line + self.validated, refresh=False)
+
+    @property
+    def monitor(self) -> str:
+        return self.config.monitor or self.learner.task.monitor
+
+    def _validate(self, feeder: devices.Feeder) -> dict[str, Any]:
+        """The metrics that an epoch records."""
+        state, size = self.state, self.config.microbatch_size
+        variables = steps.evaluation_variables(state.variables, state.optimiser, state.average)
+        scored = evaluate(
+            self.learner.model, variables, self.preprocessing, self.task, feeder, size
+        )
+        if not math.isfinite(scored.loss):
+            raise self._divergence(f"The validation loss is {scored.loss} at step {self.step}")
+        return {name: scored.metrics[name] for name in ("loss", *self.task.recorded, self.monitor)}
+
+    def _monitored(self, found: dict[str, Any]) -> float:
+        """The monitored metric, with the sign that makes higher better. Undefined is the worst."""
+        if (value := found[self.monitor]) is None:
+            return float(np.finfo(np.float32).min)
+        return value if self.monitor in self.task.maximise else -value
+
+    def _tell_callbacks(self) -> None:
+        """A tracker that fails costs no training: the epoch is saved first."""
+        try:
+            with devices.all_or_none() if self.callbacks else contextlib.nullcontext():
+                for callback in self.callbacks if devices.is_leader() else ():
+                    callback(dict(self.history[-1]))
+        except Exception:
+            self._save()
+            self._finish_saving()
+            raise
 
     def _save_or_stop(self, seconds: float) -> None:
         """Saves if the last save is so many ``seconds`` old."""
@@ -292,8 +329,8 @@ class Loop:
 
 @contextlib.contextmanager
 def _progress_bar(step: int, total: int) -> Iterator[tqdm]:
-    """A bar on a terminal. A log file gets a whole line now and then."""
-    on_terminal = sys.stderr.isatty()
+    """A bar on a terminal or in a notebook. A log file gets a whole line now and then."""
+    on_terminal = sys.stderr.isatty() or _is_notebook()
     bar = tqdm(
         total=total,
         initial=step,
@@ -302,10 +339,14 @@ def _progress_bar(step: int, total: int) -> Iterator[tqdm]:
         mininterval=0.2 if on_terminal else _SECONDS_BETWEEN_LINES,
         maxinterval=float("inf"),
         delay=0 if on_terminal else _SECONDS_BETWEEN_LINES,
-        leave=False,
+        leave=_is_notebook(),  # Nothing else there tells of the epochs.
     )
     with bar, logging_redirect_tqdm([log] if log.handlers and on_terminal else []):
         yield bar
+
+
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel.")
 
 
 class _Throughput:

@@ -14,6 +14,8 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
         stored = _with_data_keys(stored)
     if stored["format_version"] < 4 and stored["config"].get("phm"):
         stored = stored | {"inherited": stored["inherited"] | {"convert": "plain"}}
+    if stored["format_version"] < 5:  # It classified, and drew its splits without any groups.
+        stored = stored | {"targets": {}, "inherited": stored["inherited"] | {"group_column": None}}
     return stored
 
 

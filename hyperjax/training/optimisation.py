@@ -22,7 +22,7 @@ _MUON_RMS = 0.2
 
 def require_usable(config: Config) -> None:
     """Checks the optimiser and the schedule that a Python caller brings."""
-    _, optimiser, schedule = config.code
+    optimiser, schedule = config.code.optimiser, config.code.schedule
     for key in ("optimiser", "schedule"):
         if getattr(config, key).name == CUSTOM and getattr(config.code, key) is None:
             raise UserError(f"{key}.name={CUSTOM} needs hj.train(..., {key}=...), in Python.")

@@ -1,4 +1,4 @@
-"""Tells a custom model or optimiser again by what it computes on fixed inputs.
+"""Tells a custom model, task or optimiser again by what it computes on fixed inputs.
 
 Their source would not do: a notebook has none, and an edit may be to a function that they call.
 """
@@ -18,7 +18,7 @@ import optax
 from hyperjax import data
 from hyperjax.errors import UserError
 from hyperjax.layers.rules import CopiedRuleError
-from hyperjax.models import classifier, custom
+from hyperjax.models import custom
 from hyperjax.training import optimisation
 from hyperjax.training.checkpoints import Checkpoint, require_same_shapes
 from hyperjax.training.steps import RawBatch, eval_step, scored_batch
@@ -28,7 +28,7 @@ from hyperjax.weights import freezing
 
 Probe = dict[str, Any]
 _CONTRASTS = (1, 1 / 2, 1 / 4, 1 / 8)  # Faint noise gives scores that are not saturated.
-_LEAST_SCORE = 1e-30
+_LEAST_SCORE, _MOST_SCORES = 1e-30, 256
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 _OPTIMISER_STARTS, _OPTIMISER_STEPS = 8, 3
 
@@ -37,7 +37,7 @@ def require_same_model(run: Run, checkpoint: Checkpoint, path: Path, *, trains: 
     """Unless it ``trains``, an edit of the loss, or of what only training does, is no change."""
     forget_compiled_code()
     if not (checkpoint.probe or trains):  # Nothing would show what a lost field did.
-        run.request.build_model(len(run.class_names))
+        run.request.build_model(run.task.num_outputs)
     variables = checkpoint.variables()
     try:
         require_same_shapes(variables, variable_shapes(run.build_model(), run.preprocessing.shape))
@@ -50,7 +50,8 @@ def require_same_model(run: Run, checkpoint: Checkpoint, path: Path, *, trains: 
 
 
 def changed_model(run: Run, what: str, path: Path) -> UserError:
-    name = custom.class_name(run.config.model.name)
+    own = filter(custom.is_custom, (run.config.model.name, run.config.task))
+    name = " or ".join(map(custom.class_name, own))
     return UserError(
         f"{name} has changed since it trained in {path}: with the same weights, it gives other "
         f"{what}.\nRestore its code, or give another --workdir. To start there from these weights, "
@@ -68,9 +69,10 @@ class ModelProbe:
 
     def __init__(self, run: Run) -> None:
         self._model, self._preprocessing = run.build_model(), run.preprocessing
-        self._classes, rows = len(run.class_names), np.arange(len(_CONTRASTS), dtype=np.int32)
-        examples: Any = noise_examples(run.preprocessing), rows % self._classes, rows
-        self._examples = RawBatch(*examples)
+        self._task, images = run.task, noise_examples(run.preprocessing)
+        sizes = len(images), len(run.class_names), run.preprocessing.shape
+        targets = run.targets.stand_ins(*sizes, run.preprocessing.dtype)
+        self._examples = RawBatch(images, targets, np.arange(len(images), dtype=np.int32))
         self._in_inference, self._in_training = jax.jit(self._scores), jax.jit(self._everything)
 
     def measure(self, variables: Any) -> Probe:
@@ -93,13 +95,15 @@ class ModelProbe:
         return next((n for n in compared if _differs(then[n], now[n], tolerance)), "")
 
     def _scores(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
-        inputs = scored_batch(self._preprocessing, self._classes, raw).images
-        scores = classifier.apply_scores(self._model, variables, inputs)
-        return {"scores": jnp.log(jnp.maximum(scores.astype(jnp.float32), _LEAST_SCORE))}
+        inputs = scored_batch(self._preprocessing, self._task, raw).images
+        scores = self._task.apply_scores(self._model, variables, inputs).astype(jnp.float32)
+        if self._task.ranks:  # The least of them tell as much as the best.
+            return {"scores": jnp.log(jnp.maximum(scores, _LEAST_SCORE))}
+        return {"scores": scores.ravel()[:: scores.size // _MOST_SCORES | 1]}
 
     def _everything(self, variables: Any, raw: RawBatch) -> dict[str, Any]:
-        batch = scored_batch(self._preprocessing, self._classes, raw)
-        apply = functools.partial(classifier.apply_losses, self._model)
+        batch = scored_batch(self._preprocessing, self._task, raw)
+        apply = functools.partial(self._task.apply_losses, self._model)
 
         def loss_of(params: Any) -> tuple[jax.Array, Any]:
             (losses, _), after = apply(variables | {"params": params}, batch, True)

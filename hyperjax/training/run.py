@@ -10,34 +10,34 @@ import os
 import shutil
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
-from jax.typing import ArrayLike
+from PIL import Image
 
 from hyperjax import data
 from hyperjax.data import TEST, VALIDATION
 from hyperjax.errors import UserError, remedy_if_exhausted
 from hyperjax.files import write_files
 from hyperjax.models import copies, custom
-from hyperjax.models.classifier import walk_classifier
+from hyperjax.models.classifier import takes_lengths, walk_classifier
 from hyperjax.native import library
 from hyperjax.training import config as configs
 from hyperjax.training import devices, leakage, loop, probes, transfer
 from hyperjax.training.checkpoints import Checkpoint, History
-from hyperjax.training.config import PARENT_KEYS, Config, ConfigLike
+from hyperjax.training.config import PARENT_KEYS, Config, ConfigLike, TaskLike
 from hyperjax.training.leakage import Lineage, Manifest, Selection
 from hyperjax.training.optimisation import OptimiserLike, require_usable
-from hyperjax.training.trained import TrainedModel, opened, score, score_unseen, sheets
-from hyperjax.training.validate import parameter_count, require_trainable
+from hyperjax.training.trained import TrainedModel, illustrator, opened, score, score_unseen
+from hyperjax.training.validate import parameter_count, require_trainable, require_unmixed
 from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, WorkFolder
 from hyperjax.walk import name_in_model
 
 log = logging.getLogger("hyperjax")
-Arrays = Mapping[str, ArrayLike]
+Arrays = Mapping[str, Any]
 _TO_SAVE_MEMORY = (
     "Raise --config.accumulate, lower --config.batch_size or --config.data.image_size, or set "
     "--config.model.remat. If the data is what does not fit, set --config.data.stream."
@@ -71,13 +71,16 @@ def train(
     model: custom.ModelLike | None = None,
     optimiser: OptimiserLike | None = None,
     schedule: optax.Schedule | None = None,
+    task: TaskLike | None = None,
+    callbacks: Sequence[loop.Callback] = (),
 ) -> TrainedModel:
     """Trains a model, or resumes its training, and returns the best epoch by validation.
 
     Args:
         config: A packaged config's name, a config file, a ``ConfigDict`` or a nested dict.
         source: Takes the place of ``data.source``. It may also be arrays, under the keys of an
-            ``.npz`` file: ``x`` and ``y``, or ``x_train``, ``y_train``, ``x_test`` and ``y_test``.
+            ``.npz`` file: ``x`` and ``y``, or ``x_train``, ``y_train``, ``x_test`` and ``y_test``;
+            and any ``groups``.
         workdir: The work folder. Without one, a temporary one is used, and deleted once the run
             has finished. Either way, decoded image files and TFDS data stay in their caches.
         overrides: Values by dotted key, as after ``--config.`` on the command line.
@@ -85,6 +88,9 @@ def train(
         optimiser: One of Optax's or, to keep the schedule, a function of it such as ``optax.lion``.
             Of the ``optimiser.`` keys, only ``learning_rate`` and ``clip_norm`` then count.
         schedule: A function from the step to the learning rate, in place of the config's.
+        task: A `hyperjax.Task` of your own, or a name, in place of the config's.
+        callbacks: Functions that get each epoch's metrics as a dict of numbers, as for a tracker.
+            Epochs from before a resumed run's checkpoint are not given again.
 
     >>> arrays = {"x": np.random.default_rng(0).random((20, 9, 9)), "y": ["cat", "dog"] * 10}
     >>> model = hj.train("quickstart", arrays, overrides={"epochs": 1, "model.width": 4})
@@ -94,16 +100,18 @@ def train(
     arrays = source if isinstance(source, Mapping) else None
     if source is not None:
         overrides = {**(overrides or {}), "data.source": source if arrays is None else "arrays"}
-    request = configs.resolve(config, overrides, model, optimiser, schedule)
+    request = configs.resolve(config, overrides, model, optimiser, schedule, task)
+    if callable(callbacks) or not all(map(callable, callbacks)):
+        raise UserError("callbacks= takes a list of functions, each of one dict.")
     require_usable(request)
     if jax.distributed.is_initialized():
         loop.reclaim_sigterm()
     if workdir is not None:
-        return train_in(WorkFolder(workdir), request, arrays)
+        return train_in(WorkFolder(workdir), request, arrays, callbacks)
     if jax.process_count() > 1:
         raise UserError("Several processes need a workdir that they all can read.")
     with _temporary_folder() as folder:
-        trained = train_in(folder, request, arrays)
+        trained = train_in(folder, request, arrays, callbacks)
     trained.workdir = None
     return trained
 
@@ -126,7 +134,12 @@ def _temporary_folder() -> Iterator[WorkFolder]:
 
 
 @remedy_if_exhausted(_TO_SAVE_MEMORY)
-def train_in(folder: WorkFolder, request: Config, arrays: Arrays | None = None) -> TrainedModel:
+def train_in(
+    folder: WorkFolder,
+    request: Config,
+    arrays: Arrays | None = None,
+    callbacks: Sequence[loop.Callback] = (),
+) -> TrainedModel:
     with contextlib.ExitStack() as stack:
         with devices.all_or_none():
             if devices.is_leader():
@@ -139,7 +152,7 @@ def train_in(folder: WorkFolder, request: Config, arrays: Arrays | None = None) 
         teacher = transfer.load_teacher(request)
         ready = resume(folder, begun, arrays) if begun else start(request, arrays)
         stack.enter_context(folder.recording_tuned())
-        history, test = _fit(folder, ready, teacher, is_begun=bool(begun))
+        history, test = _fit(folder, ready, teacher, callbacks, is_begun=bool(begun))
         return _finish(folder, ready.run, history, test)
 
 
@@ -155,7 +168,12 @@ def start(request: Config, arrays: Arrays | None) -> Ready:
     source = options.source if arrays is None else arrays
     lineage = Lineage.of_parents(request, source)
     check = functools.partial(require_trainable, request)
-    dataset = data.open_dataset(source, options, check=check, ancestors=lineage.ancestors)
+    dataset = data.open_dataset(
+        source, options, check=check, ancestors=lineage.ancestors, targets=wanted_targets(request)
+    )
+    require_unmixed(request, dataset.preprocessing)
+    if dataset.preprocessing.sample_rate:
+        inherited |= {"layout": dataset.preprocessing.layout, "dtype": dataset.preprocessing.dtype}
     drawn = [split for split in (dataset.validation, dataset.test) if split]
     if lineage.may_hide_seen(source) and any(s.is_drawn_with(dataset.train) for s in drawn):
         raise UserError(
@@ -174,11 +192,29 @@ def start(request: Config, arrays: Arrays | None) -> Ready:
         inherited,
         defaulted_fields=tuple(sorted(key.removeprefix("model.") for key in defaults)),
         parent_checksums={key: found for key, found in checksums.items() if found is not None},
+        targets=dataset.targets,
     )
+    if run.preprocessing.buckets and not takes_lengths(run.build_model()):
+        run = _with_one_bucket(run)
     if request.code.optimiser or request.code.schedule:
         total_steps = request.epochs * loop.epoch_steps(request, dataset)
         run = dataclasses.replace(run, optimiser_probe=probes.optimiser_probe(run, total_steps))
     return Ready(run, dataset, lineage)
+
+
+def wanted_targets(config: Config) -> data.Targets:
+    return data.Targets(config.bare_task().reads)
+
+
+def _with_one_bucket(run: Run) -> Run:
+    """A model that cannot tell padding from data at least always gets the same."""
+    log.warning(
+        "The series differ in length, and %s has no argument lengths. So it gets them all padded "
+        "with zeros to %d steps.",
+        *(custom.class_name(run.config.model.name), run.preprocessing.width),
+    )
+    one = dataclasses.replace(run.preprocessing, buckets=run.preprocessing.buckets[-1:])
+    return dataclasses.replace(run, preprocessing=one)
 
 
 # Resume
@@ -212,11 +248,13 @@ def begun_run(folder: WorkFolder, request: Config) -> Run | None:
                 *(key, then, now),
             )
     given = request.flat()
-    movable = {key: given[key] for key in (*changes, *configs.INCIDENTAL_KEYS, "model.name")}
+    movable = {
+        key: given[key] for key in (*changes, *configs.INCIDENTAL_KEYS, "model.name", "task")
+    }
     run = dataclasses.replace(run, request=run.request.replace(movable)).with_code(request.code)
 
     _require_same_parents(folder, run)
-    if request.code.model:
+    if run.has_code:
         probes.require_same_model(run, folder.checkpoints.latest(), folder.path, trains=True)
     probes.require_same_optimiser(run, folder.path)
     return run
@@ -263,7 +301,7 @@ def _moves(folder: WorkFolder, run: Run) -> configs.Changes:
 
 
 def _lacks_probe(folder: WorkFolder, run: Run) -> bool:
-    return bool(run.config.code.model) and not folder.checkpoints.has_probe()
+    return run.has_code and not folder.checkpoints.has_probe()
 
 
 def _data_change(run: Run, then: Manifest | None, dataset: data.Dataset, has_moved: bool) -> str:
@@ -300,7 +338,11 @@ def _require_recorded_loss(folder: WorkFolder, run: Run, dataset: data.Dataset) 
 
 
 def _fit(
-    folder: WorkFolder, ready: Ready, teacher: TrainedModel | None, is_begun: bool
+    folder: WorkFolder,
+    ready: Ready,
+    teacher: TrainedModel | None,
+    callbacks: Sequence[loop.Callback],
+    is_begun: bool,
 ) -> tuple[History, Selection]:
     """Records the run and trains it. Returns each epoch's metrics, and what is to be tested."""
     run, manifest = ready.run, Manifest.of(ready.dataset)
@@ -311,8 +353,8 @@ def _fit(
     if is_begun:
         first = _rewind(folder)
     else:
-        _announce_skipped(config, run.preprocessing.shape, len(run.class_names))
-        first = transfer.starting_weights(config, run.preprocessing.shape, run.class_names)
+        _announce_skipped(config, run.preprocessing.shape, run.task.num_outputs)
+        first = transfer.starting_weights(config, run.preprocessing.shape, run.task)
         if config.init_from and run.inherited:
             log.info("Its preprocessing carries over, but for the data keys that are set.")
 
@@ -323,9 +365,9 @@ def _fit(
             if not is_begun or _moves(folder, run):
                 folder.write_run(run)
     _announce(config, dataset, folder)
-    if config.code.model:
+    if run.has_code:
         probes.forget_compiled_code()
-    history = loop.Loop(run, dataset, folder, first, teaching).run()
+    history = loop.Loop(run, dataset, folder, first, teaching, callbacks).run()
     devices.wait_for_leader()
     return history, test
 
@@ -334,15 +376,16 @@ def _held_out(run: Run, dataset: data.Dataset, lineage: Lineage) -> tuple[data.D
     """The data with only unseen images to validate on, and what is to be tested."""
     if dataset.validation and run.keeps_out_seen:
         validation = Selection.of(dataset.validation, lineage, VALIDATION, is_benchmark=False)
-        validation.announce(VALIDATION, run.class_names)
+        validation.announce(VALIDATION, run.task)
         dataset = dataclasses.replace(dataset, validation=validation.unseen() or None)
-    if run.config.patience and dataset.validation is None:
+    needs = [key for key in ("patience", "monitor") if getattr(run.config, key)]
+    if needs and dataset.validation is None:
         raise UserError(
-            "--config.patience needs validation images that nothing has trained on. Raise "
+            f"--config.{needs[0]} needs validation images that nothing has trained on. Raise "
             "--config.data.validation_fraction, or add images."
         )
     test = Selection.of(dataset.test, lineage, TEST, is_benchmark=True)
-    test.announce(TEST, run.class_names)
+    test.announce(TEST, run.task)
     return dataset, test
 
 
@@ -360,9 +403,12 @@ def _rewind(folder: WorkFolder) -> Checkpoint:
 
 def _announce(config: Config, dataset: data.Dataset, folder: WorkFolder) -> None:
     log.info(
-        "Training %s on %s images of %s in %d classes, with %d × %s, in %s.",
+        "Training %s on %s images of %s %s, with %d × %s, in %s.",
         *(config.model.name, f"{len(dataset.train):,}"),
-        *("×".join(map(str, dataset.preprocessing.shape)), len(dataset.class_names)),
+        *(
+            "×".join(map(str, dataset.preprocessing.shape)),
+            config.task_for(len(dataset.class_names)).purpose,
+        ),
         *(jax.device_count(), jax.devices()[0].device_kind, folder.path),
     )
     values, kinds = config.flat(), _AUGMENTATIONS | _MIXING
@@ -391,7 +437,9 @@ def _finish(folder: WorkFolder, run: Run, history: History, test: Selection) -> 
     scored = score_unseen(trained, test)
     if caution := scored.caution():
         log.warning("%s\n%s", caution, _advice(run.config))
-    pictures = sheets(trained, scored.split or test.split) if devices.is_leader() else {}
+    pictures = (
+        illustrator(trained).sheets(scored.split or test.split) if devices.is_leader() else {}
+    )
     trained.result = scored.summary() | {
         "pictures": list(pictures),
         "step": best.step,
@@ -400,25 +448,29 @@ def _finish(folder: WorkFolder, run: Run, history: History, test: Selection) -> 
         "images_per_second": statistics.median(epoch["images_per_second"] for epoch in history),
     }
     if devices.is_leader():
-        for name, sheet in pictures.items():
-            picture = io.BytesIO()
-            sheet.save(picture, "PNG")
-            write_files({folder.path / f"{name}.png": picture.getvalue()})
+        folder.write_pictures({name: _png(sheet) for name, sheet in pictures.items()}, history[-1])
         folder.write_result(trained.result)
     return trained
+
+
+def _png(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
 
 
 def _advice(config: Config) -> str:
     """For a model that does no better than chance."""
     weigh = " or, if classes are rare, set class_weights=balanced"
-    weigh = "" if config.class_weights else weigh
+    can_weigh = "class_weights" in config.bare_task().recipe_keys and not config.class_weights
+    weigh = weigh if can_weigh else ""
     used = {key: name for key, name in _AUGMENTATIONS.items() if config.flat()[key]}
     if not used:
         return f"Train for longer{weigh}."
     flags = " ".join(f"--config.{key}=0" for key in used)
     return (
-        f"This run used {' and '.join(used.values())}. If that can turn one class into another, as "
-        f"a flip turns b into d, set {flags}. Otherwise train for longer{weigh}."
+        f"This run used {' and '.join(used.values())}. If that can change what is to be predicted, "
+        f"as a flip turns b into d, set {flags}. Otherwise train for longer{weigh}."
     )
 
 

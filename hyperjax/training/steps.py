@@ -16,7 +16,8 @@ from jax import lax
 from hyperjax import data
 from hyperjax.models import classifier
 from hyperjax.models.classifier import Batch
-from hyperjax.tasks import Classification
+from hyperjax.tasks import Task
+from hyperjax.tasks.base import Recipe
 from hyperjax.training import optimisation
 from hyperjax.training.config import Config
 from hyperjax.weights import freezing
@@ -26,11 +27,18 @@ _AVERAGED = ("params", "batch_stats")
 
 
 class RawBatch(NamedTuple):
-    """A split's examples, their labels, and their rows in it. A negative row only pads."""
+    """A split's examples, their stored targets, and their rows in it. A negative row only pads.
 
-    images: jax.Array
-    labels: jax.Array
-    rows: jax.Array
+    Series that differ in length have their ``lengths``.
+    """
+
+    images: Any
+    targets: Any
+    rows: Any
+    lengths: Any = None
+
+    def part(self, index: int) -> "RawBatch":
+        return jax.tree.map(lambda x: x[index], self)
 
 
 class Totals(NamedTuple):
@@ -66,10 +74,11 @@ class Teacher:
     variables: dict[str, Any]
     model: nn.Module = dataclasses.field(metadata={"static": True})
     preprocessing: data.Preprocessing = dataclasses.field(metadata={"static": True})
+    task: Task = dataclasses.field(metadata={"static": True})
 
-    def scores(self, values: jax.Array) -> Any:
-        inputs = self.preprocessing.normalise(values)
-        return classifier.apply_scores(self.model, self.variables, inputs)
+    def scores(self, values: jax.Array, lengths: jax.Array | None) -> Any:
+        inputs = model_inputs(self.preprocessing, values, lengths)
+        return self.task.apply_scores(self.model, self.variables, inputs, lengths)
 
 
 def evaluation_variables(
@@ -88,7 +97,7 @@ class Learner:
 
     model: nn.Module
     optimiser: optax.GradientTransformation
-    task: Classification
+    task: Task
     preprocessing: data.Preprocessing
     augmentation: data.Options = dataclasses.field(default_factory=data.Options)
     freeze: tuple[str, ...] = ()
@@ -96,22 +105,22 @@ class Learner:
 
     @classmethod
     def of(
-        cls, config: Config, preprocessing: data.Preprocessing, counts: np.ndarray, total_steps: int
+        cls,
+        config: Config,
+        preprocessing: data.Preprocessing,
+        task: Task,
+        total_steps: int,
+        train: data.Split | None = None,
     ) -> "Learner":
-        """``counts`` holds the training examples of each class."""
+        """``task`` knows its data. Balanced class weights are those of ``train``, or else 1."""
         weights: Any = config.class_weights or ()
         if config.class_weights == "balanced":
+            counts = task.class_counts(train) if train else np.ones(len(task.class_names))
             weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
-        task = Classification(
-            len(counts),
-            tuple(map(float, weights)),
-            label_smoothing=config.label_smoothing,
-            mixup=config.mixup,
-            cutmix=config.cutmix,
-            teacher_weight=config.teacher_weight,
-            teacher_temperature=config.teacher_temperature,
-        )
-        model = config.build_model(len(counts))
+        keys = {field.name: getattr(config, field.name) for field in dataclasses.fields(Recipe)}
+        keys["class_weights"] = tuple(map(float, weights))
+        task = task.fitted(task.class_names, task.targets, Recipe(**keys))
+        model = config.build_model(task.num_outputs)
         optimiser = optimisation.make_optimiser(config, total_steps)
         return cls(model, optimiser, task, preprocessing, config.data, config.freeze, config.ema)
 
@@ -158,10 +167,10 @@ class Learner:
             return (others, optax.tree.add(carry[1], more)), None
 
         def loss_of(trainable: Any) -> jax.Array:
-            shares = [loss_share(trainable, before, micro)[0] for micro in map(RawBatch, *raw)]
+            shares = [loss_share(trainable, before, raw.part(i))[0] for i in range(len(raw.rows))]
             return jnp.stack(shares).sum()
 
-        first = RawBatch(*(x[0] for x in raw))
+        first = raw.part(0)
         if len(raw.rows) == 1:
             # Inside any scan, XLA's CPU convolution takes 15 times as long for a kernel's gradient.
             others, (gradients, totals) = backward(before, first)
@@ -194,22 +203,24 @@ class Learner:
 
         mask = raw.rows >= 0
         values = self.preprocessing.as_values(raw.images)
-        values = data.augment(for_each_row("augmentation"), values, self.augmentation)
-        values, targets, weights = self.task.training_examples(
-            for_each_row("mixing"), values, raw.labels, mask
+        values, stored = self.task.augment(
+            for_each_row("augmentation"), values, stored_targets(self.task, raw), self.augmentation
         )
-        batch = _batch(self.preprocessing, raw, values, targets)
+        values, targets, weights = self.task.training_examples(
+            for_each_row("mixing"), values, stored, mask
+        )
+        batch = _batch(self.preprocessing, raw._replace(targets=stored), values, targets)
         frozen = freezing.frozen_statistics(variables, self.freeze)
         key = jax.random.fold_in(keys["model"], raw.rows[0])
         with freezing.using_statistics(frozen):
-            outputs, others = classifier.apply_losses(self.model, variables, batch, True, key)
+            outputs, others = self.task.apply_losses(self.model, variables, batch, True, key)
         losses, scores = outputs
         others = freezing.overlaid(others, {"batch_stats": unflatten_dict(frozen)})
         losses = losses.astype(jnp.float32)
         if teacher:
-            losses = self.task.distilled(losses, scores, teacher.scores(values))
+            losses = self.task.distilled(losses, scores, teacher.scores(values, raw.lengths))
         loss = jnp.sum(weights * losses, where=mask)
-        correct = mask & self.task.hits(scores, raw.labels)
+        correct = mask & self.task.hits(scores, stored)
         return others, Totals(loss, correct.sum(dtype="int32"), mask.sum(dtype="int32"))
 
     def _updated_ema(self, state: State, variables: dict[str, Any]) -> dict[str, Any]:
@@ -229,30 +240,49 @@ def scan_steps(step: jax.stages.Wrapped, accumulate: int) -> jax.stages.Wrapped:
     """``step`` for each ``accumulate`` rows of ``raw`` in turn, giving a loss for each."""
 
     def steps(state: State, raw: RawBatch, *constants: Any) -> tuple[State, jax.Array]:
-        batches = RawBatch(*(x.reshape(-1, accumulate, *x.shape[1:]) for x in raw))
+        batches = jax.tree.map(lambda x: x.reshape(-1, accumulate, *x.shape[1:]), raw)
         return lax.scan(lambda *given: step(*given, *constants), state, batches)
 
     return jax.jit(steps, donate_argnums=0)
 
 
-@functools.partial(jax.jit, static_argnames=("model", "preprocessing", "classes"))
+@functools.partial(jax.jit, static_argnames=("model", "preprocessing", "task"))
 def eval_step(
-    model: nn.Module, preprocessing: data.Preprocessing, classes: int, variables: Any, raw: RawBatch
+    model: nn.Module, preprocessing: data.Preprocessing, task: Task, variables: Any, raw: RawBatch
 ) -> Any:
-    """Each example's loss and scores. The arrays of ``raw`` are ``(1, examples, ...)``."""
-    batch = scored_batch(preprocessing, classes, RawBatch(*(x[0] for x in raw)))
-    outputs, _ = classifier.apply_losses(model, variables, batch, False)
-    return optax.tree.cast(outputs, jnp.float32)
+    """Each example's loss, and what is kept of its scores. ``raw`` is ``(1, examples, ...)``."""
+    raw = raw.part(0)
+    outputs, _ = task.apply_losses(model, variables, scored_batch(preprocessing, task, raw), False)
+    losses, scores = optax.tree.cast(outputs, jnp.float32)
+    return losses, task.keep(scores, task.as_scores(stored_targets(task, raw)))
 
 
-def scored_batch(preprocessing: data.Preprocessing, classes: int, raw: RawBatch) -> Batch:
+def stored_targets(task: Task, raw: RawBatch) -> jax.Array:
+    """An autoencoder's are not held twice."""
+    return raw.images if task.targets.are_inputs else raw.targets
+
+
+def scored_batch(preprocessing: data.Preprocessing, task: Task, raw: RawBatch) -> Batch:
     """Examples as evaluation gives them to a model."""
-    targets = Classification(classes).targets(raw.labels)
+    targets = task.encode(stored_targets(task, raw))
     return _batch(preprocessing, raw, preprocessing.as_values(raw.images), targets)
+
+
+def model_inputs(
+    preprocessing: data.Preprocessing, values: jax.Array, lengths: jax.Array | None
+) -> jax.Array:
+    """Normalised, with zeros behind the end of each series."""
+    inputs = preprocessing.normalise(values)
+    if lengths is None:
+        return inputs
+    return jnp.where((jnp.arange(inputs.shape[1]) < lengths[:, None])[..., None], inputs, 0)
 
 
 def _batch(
     preprocessing: data.Preprocessing, raw: RawBatch, values: jax.Array, targets: jax.Array
 ) -> Batch:
-    inputs, pixels = preprocessing.normalise(values), preprocessing.as_pixels(values)
-    return Batch(inputs, raw.labels, pixels, raw.rows >= 0, targets)
+    inputs, pixels = (
+        model_inputs(preprocessing, values, raw.lengths),
+        preprocessing.as_pixels(values),
+    )
+    return Batch(inputs, raw.targets, pixels, raw.rows >= 0, targets, raw.lengths)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from PIL import Image
 
 from hyperjax import data, inference
 from hyperjax.data import TEST, VALIDATION, user_path
 from hyperjax.errors import UserError
 from hyperjax.files import json_bytes, write_files
 from hyperjax.models import classifier, custom
+from hyperjax.tasks import figures
 from hyperjax.training import devices, evaluation, probes
 from hyperjax.training.checkpoints import Checkpoint, History, require_same_shapes
+from hyperjax.training.config import TaskLike
 from hyperjax.training.evaluation import Evaluation
 from hyperjax.training.leakage import INCLUDE_SEEN, HeldOut, Selection
-from hyperjax.training.validate import variable_shapes
+from hyperjax.training.sheets import Illustrator
+from hyperjax.training.steps import model_inputs
+from hyperjax.training.validate import parameter_count, variable_shapes
 from hyperjax.training.workdir import Export, Run, Stored, WorkFolder, following, stored_at
 from hyperjax.weights import export, onnx_files, tensor_files
 
@@ -34,13 +37,14 @@ Overrides = Mapping[str, Any] | None
 
 
 class TrainedModel:
-    """What `hyperjax.train` and `hyperjax.load` return.
+    """What `hyperjax.train` and `hyperjax.load` return. A notebook shows its figures and curves.
 
     Attributes:
         model: The Flax module.
         variables: Its variables, as NumPy arrays. With ``ema``, their moving average.
         step: The step that they are from.
-        class_names: The classes, in the order of the scores.
+        task: What it has learnt, as a `hyperjax.Task`.
+        class_names: The classes, or the names of the values, in the order of the scores.
         preprocessing: How an image becomes the model's input.
         config: The config with all that it inherited, as nested dicts.
         history: The metrics of each epoch.
@@ -59,48 +63,77 @@ class TrainedModel:
             checkpoint.variables(),
             checkpoint.step,
         )
-        self.class_names, self.preprocessing = run.class_names, run.preprocessing
+        self.task, self.class_names, self.preprocessing = (
+            run.task,
+            run.class_names,
+            run.preprocessing,
+        )
         self.config, self.history = run.config.to_dict(), history
         self.result: dict[str, Any] | None = None
         self.workdir = stored.path if isinstance(stored, WorkFolder) else None
         self._run, self._has_probe = run, bool(checkpoint.probe)
         self._held_out = HeldOut(run, stored)
         self._tuned = stored.read_tuned() if stored else {}
-        self._prepared: dict[int, Callable[[ArrayLike], jax.Array]] = {}
+        self._prepared: dict[tuple[int, ...], Callable[..., jax.Array]] = {}
 
     def scores(self, images: Any, *, overrides: Overrides = None) -> np.ndarray:
         """``(images, classes)`` in [0, 1]: probabilities, or the lengths of class capsules.
+
+        For regression they are the values, and for segmentation and reconstruction each pixel's.
 
         ``images`` is one array with a batch axis, or a list of paths, Pillow images and arrays.
         They get the preprocessing of the test split. ``overrides`` say how they are stored, where
         that differs from the run's data, as in ``{"data.pixel_range": (0, 4095)}``.
         """
-        pixels = data.read_images(images, self.preprocessing, data_options(self, overrides))
-        size = _BATCH_SIZES[len(pixels) > _BATCH_SIZES[0]]
-        if size not in self._prepared:
-            example = jnp.zeros((size, *self.preprocessing.shape))
-            with following(self._tuned):
-                self._prepared[size] = inference.prepare(
-                    self.model,
-                    self.variables,
-                    example,
-                    method=classifier.scores_of,
-                    rngs=classifier.streams(),
-                )
-        scores = np.empty((len(pixels), len(self.class_names)), np.float32)
-        for start in range(0, len(pixels), size):
-            batch = pixels[start : start + size]
-            padded = np.resize(batch, (size, *batch.shape[1:]))
-            with following(self._tuned):
-                found = self._prepared[size](self._inputs(padded))
-            scores[start : start + size] = np.asarray(found)[: len(batch)]
-        return scores
+        return self._gathered(images, overrides, lambda scores: scores)
 
-    def predict(self, images: Any, *, overrides: Overrides = None) -> list[str]:
-        """The name of each image's best class. See `scores`."""
-        return [
-            self.class_names[best] for best in self.scores(images, overrides=overrides).argmax(-1)
-        ]
+    def predict(self, images: Any, *, overrides: Overrides = None) -> Any:
+        """For each image: its class's name, a list of names, its values, its mask, or an image.
+
+        Names come as a list, and the others as one array. A mask or an image has the model's size.
+        See `scores`.
+        """
+        return self._gathered(images, overrides, self.task.predictions)
+
+    def _gathered(
+        self, images: Any, overrides: Overrides, convert: Callable[[np.ndarray], Any]
+    ) -> Any:
+        """``convert`` of each batch's scores, in the order of the images."""
+        pixels = data.read_images(images, self.preprocessing, data_options(self, overrides))
+        if not len(pixels):
+            return convert(np.asarray(self._score(*self._trial(1)))[:0])
+        order, parts = list[int](), []
+        for rows, batch in self._batches(pixels):
+            order += rows.tolist()
+            parts.append(convert(np.asarray(self._score(*batch), np.float32)[: len(rows)]))
+        if isinstance(parts[0], np.ndarray):
+            return np.concatenate(parts)[np.argsort(order)]
+        found = [each for part in parts for each in part]
+        return [found[index] for index in np.argsort(order)]
+
+    def _batches(self, pixels: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
+        """Some rows, and the arguments of `_score` for them. A series is padded as it is alone."""
+        size, has_lengths = _BATCH_SIZES[len(pixels) > _BATCH_SIZES[0]], self.preprocessing.buckets
+        lengths = np.fromiter(map(len, pixels), np.int32, len(pixels))
+        buckets = self.preprocessing.bucket(lengths) if has_lengths else lengths
+        for steps in np.unique(buckets):
+            members = np.flatnonzero(buckets == steps)
+            for rows in np.split(members, range(size, len(members), size)):
+                filled = np.resize(rows, size)
+                if has_lengths:
+                    yield rows, (data.padded(pixels[filled], steps), lengths[filled])
+                else:
+                    yield rows, (pixels[filled],)
+
+    def _score(self, images: np.ndarray, *lengths: np.ndarray) -> jax.Array:
+        inputs = self._inputs(images, *lengths)
+        with following(self._tuned):
+            if images.shape not in self._prepared:
+                options: Any = {"method": self.task.scores_of, "rngs": classifier.streams()}
+                self._prepared[images.shape] = inference.prepare(
+                    self.model, self.variables, *inputs, **options
+                )
+            return self._prepared[images.shape](*inputs)
 
     def evaluate(
         self,
@@ -153,20 +186,26 @@ class TrainedModel:
 
         ``.onnx`` is a graph from a batch of any size, as `data.read_images` gives it, to scores.
         ``.safetensors`` holds the weights, and `hyperjax.load` opens it; with ``real``, they are
-        expanded, in PyTorch's layout. Both have the class names and preprocessing in their
+        expanded, in PyTorch's layout. Both have the task, class names and preprocessing in their
         metadata. A suffix such as ``.pt`` is refused. Any other name gets a `jax.export` artefact
         like the graph, with that metadata beside it in ``path.json``.
         """
         file = user_path(path)
         kind = export.format_of(file, real)
-        preprocessing = dataclasses.asdict(self.preprocessing)
-        description = {"class_names": self.class_names, "preprocessing": preprocessing}
+        description = {
+            "task": custom.short_name(self._run.config.task),
+            "class_names": self.class_names,
+            "preprocessing": dataclasses.asdict(self.preprocessing),
+            "targets": dataclasses.asdict(self.task.targets),
+        }
+        if kind != "safetensors":
+            description["graph"] = self._graph_description()
         metadata = {key: json.dumps(value) for key, value in description.items()}
-        trial = probes.noise_examples(self.preprocessing)
-        of_inputs = export.scores_function(self.model, self.variables)
+        trial = self._trial(None)
+        of_inputs = export.scores_function(self.model, self.variables, self.task.apply_scores)
 
-        def scores(images: jax.Array) -> jax.Array:
-            return of_inputs(self._inputs(images))
+        def scores(*given: jax.Array) -> jax.Array:
+            return of_inputs(*self._inputs(*given))
 
         if kind == "onnx":
             files = {file: onnx_files.to_bytes(scores, trial, metadata)}
@@ -191,8 +230,61 @@ class TrainedModel:
         state = torch_export.state_dict(self.model, self.variables, self.preprocessing.shape)
         return tensor_files.to_bytes(state, {**metadata, "format": "pt"})
 
-    def _inputs(self, images: ArrayLike) -> jax.Array:
-        return self.preprocessing.normalise(self.preprocessing.as_values(jnp.asarray(images)))
+    def _inputs(self, images: ArrayLike, *lengths: Any) -> tuple[Any, ...]:
+        values = self.preprocessing.as_values(jnp.asarray(images))
+        return model_inputs(self.preprocessing, values, lengths[0] if lengths else None), *lengths
+
+    def _trial(self, count: int | None) -> tuple[np.ndarray, ...]:
+        """Some arguments for `_inputs`."""
+        images = probes.noise_examples(self.preprocessing)[:count]
+        lengths = -(-self.preprocessing.width // np.arange(1, 1 + len(images), dtype=np.int32))
+        return (images, lengths) if self.preprocessing.buckets else (images,)
+
+    def _graph_description(self) -> dict[str, Any]:
+        """For whoever serves an exported graph: what it does, and what it leaves to them."""
+        geometry = self.preprocessing
+        takes = {"inputs": f"{geometry.dtype} (batch, {', '.join(map(str, geometry.shape))})"}
+        does = ["divides by 255"] * (geometry.dtype == "uint8") + [
+            "subtracts mean and divides by std"
+        ]
+        leaves = ["decoding"] + ["scaling to bytes, by pixel_ranges"] * (geometry.dtype == "uint8")
+        if geometry.buckets:
+            takes["lengths"] = "int32 (batch,)"
+            leaves.append(
+                f"padding each series at its end to {geometry.width} steps, with any values"
+            )
+        if not geometry.is_series:
+            leaves.append("EXIF rotation, and laying alpha over white")
+            leaves.append(
+                f"Pillow's {geometry.interpolation} resize of the centre box, by crop_fraction and "
+                "content_size: see 'Serving' in the manual"
+            )
+        gives = f"{self.task.gives}, as hyperjax's scores()"
+        return {"takes": takes, "does": does, "leaves_to_you": leaves, "gives": {"scores": gives}}
+
+    def _facts(self) -> dict[str, str]:
+        facts = {
+            "Model": custom.short_name(self._run.config.model.name),
+            "Task": custom.short_name(self._run.config.task),
+            "Parameters": f"{parameter_count(self.variables):,}",
+            "Epoch": f"{sum(e['step'] <= self.step for e in self.history)} of {len(self.history)}",
+        }
+        tested = [name for name in self.task.shown if name in (self.result or {})]
+        return facts | {
+            f"Test {figures.title(name)}": figures.written(name, (self.result or {})[name])
+            for name in tested
+        }
+
+    def __repr__(self) -> str:
+        facts = ", ".join(
+            f"{name[0].lower()}{name[1:]} {fact}" for name, fact in self._facts().items()
+        )
+        return f"<TrainedModel: {facts}>"
+
+    def _repr_html_(self) -> str:
+        from hyperjax.training import curves  # Matplotlib takes a while to load.
+
+        return curves.as_html(self._facts(), self.history, ["loss", self.task.recorded[0]])
 
 
 def data_options(trained: TrainedModel, overrides: Overrides) -> data.Options:
@@ -209,8 +301,8 @@ def score(trained: TrainedModel, split: data.Split) -> Evaluation:
             trained.model,
             variables,
             trained.preprocessing,
-            trained.class_names,
-            devices.Feeder(split),
+            trained.task,
+            devices.Feeder(split, trained.preprocessing),
             trained._run.config.microbatch_size,
         )
 
@@ -221,22 +313,25 @@ def score_unseen(trained: TrainedModel, selection: Selection) -> Evaluation:
         return score(trained, selection.unseen())
     whole, kept = score(trained, selection.whole()), ~selection.seen
     scores, losses = whole.scores[kept], whole.losses[kept]
-    return Evaluation(selection.unseen(), whole.class_names, scores, losses, whole)
+    return Evaluation(selection.unseen(), whole.task, scores, losses, whole)
 
 
-def sheets(trained: TrainedModel, split: data.Split) -> dict[str, Image.Image]:
-    classes = len(trained.class_names)
-    return evaluation.sheets(
-        trained.model, trained.variables, trained.preprocessing, classes, split
-    )
+def illustrator(trained: TrainedModel) -> Illustrator:
+    return Illustrator(trained.model, trained.variables, trained.preprocessing, trained.task)
 
 
-def load(workdir: str | os.PathLike[str], *, model: custom.ModelLike | None = None) -> TrainedModel:
+def load(
+    workdir: str | os.PathLike[str],
+    *,
+    model: custom.ModelLike | None = None,
+    task: TaskLike | None = None,
+) -> TrainedModel:
     """Opens a work folder at its best epoch by validation or, without validation, its latest.
 
     ``workdir`` may also be a ``.safetensors`` file that `TrainedModel.export` wrote.
 
     A run of a custom model opens only with that ``model`` again: the class, or ``"net.py:Net"``.
+    So does one of a custom ``task``.
 
     >>> model = hj.load(stored_run)
     >>> model.class_names
@@ -245,9 +340,9 @@ def load(workdir: str | os.PathLike[str], *, model: custom.ModelLike | None = No
     ['light']
     """
     stored = stored_at(workdir)
-    run = stored.read_run().with_model(model)
+    run = stored.read_run().with_model(model).with_task(task)
     best = stored.best_checkpoint()
-    if run.config.code.model:
+    if run.has_code:
         probes.require_same_model(run, best, stored.path, trains=False)
     elif isinstance(stored, Export):  # A file may have been edited.
         shapes = variable_shapes(run.build_model(), run.preprocessing.shape)

@@ -1,8 +1,9 @@
 """What a run takes from its parents: ``init_from``'s weights and preprocessing, and a teacher."""
 
+import dataclasses
 import logging
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hyperjax import data
 from hyperjax.data import Preprocessing, user_path
+from hyperjax.data.examples import CLASSIFICATION
 from hyperjax.errors import UserError
 from hyperjax.layers.spec import Shape
 from hyperjax.models import custom
+from hyperjax.tasks import Task
 from hyperjax.training.checkpoints import checksum_of
 from hyperjax.training.config import Config
 from hyperjax.training.steps import Teacher
@@ -111,17 +114,17 @@ def _carried_over(then: Preprocessing, given: data.Options) -> dict[str, Any]:
     return options
 
 
-def starting_weights(config: Config, shape: Shape, class_names: Sequence[str]) -> dict[str, Any]:
+def starting_weights(config: Config, shape: Shape, task: Task) -> dict[str, Any]:
     """The part of the model's variables that ``init_from`` gives. The log says which that is."""
     if not (name := config.init_from):
         return {}
-    origin, model = Origin.find(name), config.build_model(len(class_names))
+    origin, model = Origin.find(name), config.build_model(task.num_outputs)
     if origin.zero_first and "zero_first" not in config.model.options:  # No shape shows it.
         raise UserError(f"The weights of {name} need --config.model.zero_first=True.")
 
     wanted, stored = flatten_dict(variable_shapes(model, shape)), origin.variables(name, model)
-    head = _head_modules(config, shape, len(class_names), wanted)
-    old_names = origin.class_names
+    head = _head_modules(config, shape, task.num_outputs, wanted)
+    class_names, old_names = task.class_names, origin.class_names
     has_new_classes = old_names not in (None, tuple(class_names))
     if old_names and has_new_classes and sorted(old_names) == sorted(class_names):
         reordered = _reordered_head(stored, head, [old_names.index(each) for each in class_names])
@@ -197,7 +200,15 @@ def load_teacher(config: Config) -> TrainedModel | None:
         return None
     model: custom.ModelLike | None = config.teacher_model or None
     try:
-        theirs = stored_at(config.teacher).read_run().config.model
+        stored = stored_at(config.teacher).read_run().config
+        theirs, is_same_task = (
+            stored.model,
+            custom.short_name(stored.task) == custom.short_name(config.task),
+        )
+        if not is_same_task and stored.task != CLASSIFICATION:
+            raise UserError(
+                f"Its task is {stored.task}, and it must be classification or the student's."
+            )
         if theirs.is_custom and model is None:
             if custom.short_name(theirs.name) != custom.short_name(config.model.name):
                 raise UserError(
@@ -205,7 +216,7 @@ def load_teacher(config: Config) -> TrainedModel | None:
                     "name it: --config.teacher_model=FILE.py:CLASS."
                 )
             model = config.code.model
-        return load(config.teacher, model=model)
+        return load(config.teacher, model=model, task=config.code.task if is_same_task else None)
     except UserError as error:
         raise UserError(f"--config.teacher: {error}") from None
 
@@ -218,9 +229,16 @@ def as_teacher(teacher: TrainedModel, dataset: data.Dataset) -> Teacher:
     if teacher.class_names != dataset.class_names:
         raise UserError("The teacher has this data's classes, but in another order.")
     theirs, ours = teacher.preprocessing, dataset.preprocessing
-    if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+    alike = (
+        dataclasses.replace(theirs, width=ours.width) if theirs.buckets and ours.buckets else theirs
+    )
+    if (alike.shape, theirs.dtype, theirs.sample_rate) != (
+        ours.shape,
+        ours.dtype,
+        ours.sample_rate,
+    ):
         raise UserError(
             f"The teacher takes {theirs.dtype} examples of {theirs.shape}, and these are "
             f"{ours.dtype} of {ours.shape}.\nGive the --config.data keys that it had."
         )
-    return Teacher(teacher.variables, teacher.model, theirs)
+    return Teacher(teacher.variables, teacher.model, theirs, teacher.task)

@@ -1,6 +1,7 @@
 """Refuses a run that cannot work, once the shape of its data is known and before that is loaded."""
 
 import functools
+import traceback
 from typing import Any
 
 import flax.linen as nn
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from hyperjax.data import first_line, host_memory
+from hyperjax.data import Preprocessing, first_line, host_memory
+from hyperjax.data.examples import CLASSIFICATION, MULTILABEL
 from hyperjax.errors import UserError, located
 from hyperjax.layers.spec import Shape
-from hyperjax.models import classifier, custom
+from hyperjax.models import UNet, classifier, custom
+from hyperjax.tasks import Task
 from hyperjax.training import optimisation
 from hyperjax.training.config import Config
 from hyperjax.weights import freezing, patterns
@@ -21,12 +24,14 @@ def require_trainable(
     config: Config, shape: Shape, num_classes: int, is_begun: bool = False
 ) -> None:
     """The model must suit the examples, the recipe, the trainer and the machine."""
-    model = config.build_model(num_classes)
+    task = config.task_for(num_classes)
+    model = config.build_model(task.num_outputs)
+    _require_suited(config, model, task)
     variables = variable_shapes(model, shape)
-    if config.code.model:
+    if config.code.model or config.code.task:
         # A run that has begun cannot change these keys.
         is_soft = any((config.label_smoothing, config.mixup, config.cutmix)) and not is_begun
-        _require_contract(model, variables, shape, num_classes, is_soft)
+        _require_contract(model, variables, shape, task, is_soft)
     if getattr(model, "axis_name", None) is not None and "batch_stats" in variables:
         raise UserError(
             "--config.model.axis_name is for your own code under jax.pmap. Leave it out: in "
@@ -44,6 +49,36 @@ def require_trainable(
     _require_memory(config, variables, trainable, _optimiser_shapes(config, trainable), shape)
 
 
+def require_unmixed(config: Config, preprocessing: Preprocessing) -> None:
+    if preprocessing.buckets and (config.mixup or config.cutmix):
+        raise UserError(
+            "Series of different lengths cannot be mixed. Set --config.mixup=0 --config.cutmix=0."
+        )
+
+
+def _require_suited(config: Config, model: nn.Module, task: Task) -> None:
+    """Whether the model has the kind of outputs, and the loss, that the task needs."""
+    name, title = custom.class_name(config.model.name), custom.class_name(config.task)
+    if not config.code.model and task.targets.are_dense != isinstance(model, UNet):
+        if task.targets.are_dense:
+            raise UserError(
+                f"{name} has one output for an image, and {title} needs one for each pixel. Set "
+                "--config.model.name=unet, or name a model of your own."
+            )
+        raise UserError(
+            "unet has an output for each pixel. Set --config.task=segmentation or reconstruction, "
+            "or another --config.model.name."
+        )
+    own = [method for method in ("losses", "scores") if classifier.brings(model, method)]
+    if own and task.reads not in (CLASSIFICATION, MULTILABEL):
+        raise UserError(
+            f"{name} brings its own {' and '.join(own)}, which are for classes. For {title}, take "
+            "another model, such as --config.model.name=qphm18. A loss can go in a hyperjax.Task."
+        )
+    if "losses" in own and task.overrides("loss"):
+        raise UserError(f"Both {name} and {title} bring a loss. Keep one.")
+
+
 def parameter_count(variables: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
 
@@ -56,7 +91,7 @@ def variable_shapes(model: nn.Module, shape: Shape) -> Any:
     except Exception as error:  # A custom model may raise anything.
         sizes = "×".join(map(str, shape))
         if not type(model).__module__.startswith("hyperjax."):
-            raise _failure(model, f"on inputs of {sizes}", error) from error
+            raise _failure(type(model), f"on inputs of {sizes}", error) from error
         if not isinstance(error, ValueError):
             raise
         if len(shape) == 2:
@@ -68,9 +103,9 @@ def variable_shapes(model: nn.Module, shape: Shape) -> Any:
 
 
 def _require_contract(
-    model: nn.Module, variables: Any, shape: Shape, num_classes: int, has_soft_targets: bool
+    model: nn.Module, variables: Any, shape: Shape, task: Task, has_soft_targets: bool
 ) -> None:
-    """Runs a custom model on shapes alone, in each way that a run will, to find its faults now."""
+    """Runs a user's code on shapes alone, in each way that a run will, to find its faults now."""
     name, count = type(model).__name__, 3
     if "params" not in variables:
         raise UserError(f"{name} has no parameters to train.")
@@ -81,21 +116,28 @@ def _require_contract(
         )
 
     def use(targets: jax.Array, variables: Any) -> Any:
-        batch = classifier.blank_batch(shape, count)._replace(targets=targets)
-        (losses, scores), _ = classifier.apply_losses(model, variables, batch, True)
-        alone = classifier.apply_scores(model, variables, batch.images)
+        batch = classifier.blank_batch(shape, count)._replace(labels=stored, targets=targets)
+        (losses, scores), _ = task.apply_losses(model, variables, batch, True)
+        alone = task.apply_scores(model, variables, batch.images)
         return losses, scores, alone, classifier.apply_pictures(model, variables, batch)
 
-    targets = jax.ShapeDtypeStruct((count, num_classes), jnp.float32)
+    classes = len(task.class_names)
+    stored = jnp.asarray(task.targets.stand_ins(count, classes, shape, "uint8"))
     try:
+        targets = jax.eval_shape(task.encode, stored)
         program, outputs = jax.make_jaxpr(use, return_shape=True)(targets, variables)
     except Exception as error:  # It is the user's code, and may raise anything.
-        raise _failure(model, f"on a batch of {count} in {num_classes} classes", error) from error
+        culprit = type(task) if _passed_through(error, type(task)) else type(model)
+        raise _failure(culprit, f"on a batch of {count} in {classes} classes", error) from error
     losses, scores, alone, pictures = outputs
+    name = type(task).__name__ if task.overrides("loss") else name
+    # A user's task may score in any shape, so long as it has a row for each example.
+    is_free = task.overrides("loss") or task.overrides("scores")
+    rest = getattr(scores, "shape", ())[1:] if is_free else targets.shape[1:]
     wanted = [
         ("losses", losses, (count,)),
-        ("scores", scores, targets.shape),
-        ("scores", alone, targets.shape),
+        ("scores", scores, (count, *rest)),
+        ("scores", alone, (count, *rest)),
         *((f"picture {title!r}", picture, (count, *shape)) for title, picture in pictures.items()),
     ]
     for what, found, sizes in wanted:
@@ -111,8 +153,14 @@ def _require_contract(
         )
 
 
-def _failure(model: nn.Module, when: str, error: Exception) -> UserError:
-    kind = type(model)
+def _passed_through(error: Exception, kind: type) -> bool:
+    """Whether it arose in a user's method of that class, or for lack of one."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    last = [owner for owner in owners if isinstance(owner, kind | nn.Module)][-1:]
+    return any(isinstance(owner, kind) for owner in last) and not isinstance(error, UserError)
+
+
+def _failure(kind: type, when: str, error: Exception) -> UserError:
     return UserError(f"{kind.__name__} fails {when}. {located(error, custom.file_of(kind))}")
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import logging
 import os
@@ -24,9 +25,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import hyperjax
 from hyperjax import files
 from hyperjax.backends import autotuning, default_device
-from hyperjax.data import Preprocessing, user_path
+from hyperjax.data import Preprocessing, Targets, user_path
 from hyperjax.errors import UserError
 from hyperjax.models import custom
+from hyperjax.tasks import Task
 from hyperjax.training import config as configs
 from hyperjax.training import devices
 from hyperjax.training.checkpoints import Checkpoint, Checkpoints, History, checksum_of, is_epoch
@@ -35,7 +37,7 @@ from hyperjax.training.migration import migrate, migrate_tuned
 from hyperjax.weights import tensor_files
 
 log = logging.getLogger("hyperjax")
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST, LINEAGE = "examples.npz", "seen.npz"
 Result = dict[str, Any]
 Tuned = dict[str, dict[str, str]]  # For each kind of device, each layer's method.
@@ -43,6 +45,10 @@ _Record = TypeVar("_Record")
 _RUN_KEY, _LINEAGE_KEY = "hyperjax", "hyperjax_seen"  # In an export's metadata.
 _LONGEST_LINEAGE = 80_000_000  # A safetensors header ends at 100 MB. This is 7 million images.
 _POLL_SECONDS = 0.2
+# TensorBoard reads such files in the order of their names, and never goes back.
+_CONFIG_EVENTS, _EVENTS, _PICTURE_EVENTS = (
+    f"events.out.tfevents.{name}" for name in ("config", "hyperjax", "pictures")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Run:
     defaulted_fields: tuple[str, ...] = ()
     parent_checksums: dict[str, int] = dataclasses.field(default_factory=dict)
     optimiser_probe: dict[str, Any] | None = None
+    targets: Targets = dataclasses.field(default_factory=Targets)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> "Run":
@@ -70,14 +77,15 @@ class Run:
         is_sealed = "model_checksum" in stored or stored["format_version"] >= 3
         if is_sealed and stored["model_checksum"] != _model_checksum(stored):
             raise UserError(
-                f"{path} is damaged: its classes, preprocessing or model options differ from "
-                "their checksum. Restore it."
+                f"{path} is damaged: its classes, preprocessing, targets or model options differ "
+                "from their checksum. Restore it."
             )
         stored = migrate(stored)
         values: dict[str, Any] = stored | {
             "request": Config.of(stored["config"]),  # Keys newer than the folder get defaults.
             "class_names": tuple(stored["class_names"]),
             "preprocessing": Preprocessing(**stored["preprocessing"]),
+            "targets": Targets(**stored["targets"]),
             "defaulted_fields": tuple(stored["defaulted_fields"]),
         }
         return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
@@ -90,6 +98,7 @@ class Run:
             "config": stored.pop("request").to_dict(),
             **stored,
             "preprocessing": dataclasses.asdict(self.preprocessing),
+            "targets": dataclasses.asdict(self.targets),
         }
         return stored | {"model_checksum": _model_checksum(stored)}
 
@@ -102,8 +111,17 @@ class Run:
         data = dataclasses.replace(config.data, **options)
         return dataclasses.replace(config, convert=convert, data=data)
 
+    @property
+    def task(self) -> Task:
+        return self.request.bare_task().fitted(self.class_names, self.targets)
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a user's model or task decides what the weights compute."""
+        return bool(self.request.code.model or self.request.code.task)
+
     def build_model(self) -> nn.Module:
-        return self.config.build_model(len(self.class_names))
+        return self.config.build_model(self.task.num_outputs)
 
     def with_code(self, code: Code) -> "Run":
         return dataclasses.replace(self, request=dataclasses.replace(self.request, code=code))
@@ -125,7 +143,21 @@ class Run:
             )
         if custom.class_name(custom.name_of(named)) != custom.class_name(name):
             raise UserError(f"This run's model is {name!r}, and not {custom.name_of(named)!r}.")
-        return self.with_code(Code(custom.find(named)))
+        return self.with_code(self.request.code._replace(model=custom.find(named)))
+
+    def with_task(self, named: configs.TaskLike | None) -> "Run":
+        """Likewise, with a custom task."""
+        name, given = self.request.task, configs.name_of_task(named or "")
+        if custom.is_custom(name) and named is None:
+            raise UserError(
+                f"This run has a custom task, {name!r}, and loading never imports code.\nIf you "
+                "trust that code, name it again: --task=FILE.py:CLASS, or task= in Python."
+            )
+        if given and custom.class_name(given) != custom.class_name(name):
+            raise UserError(f"This run's task is {name!r}, and not {given!r}.")
+        if named is None or not custom.is_custom(name):
+            return self
+        return self.with_code(self.request.code._replace(task=configs.find_task(named)))
 
     def changes(self, request: Config, *, keeps_defaults: bool = True) -> configs.Changes:
         """How ``request`` differs from this run's. Spelling out what it inherited is no change."""
@@ -159,6 +191,8 @@ def _model_checksum(stored: dict[str, Any]) -> int:
     """Of all that turns the weights into a prediction."""
     options = {key: value for key, value in stored["config"]["model"].items() if key != "name"}
     parts = [stored["class_names"], stored["preprocessing"], options]
+    if stored["format_version"] >= 5:
+        parts.append(stored["targets"])
     return zlib.crc32(json.dumps(parts, sort_keys=True).encode())
 
 
@@ -224,7 +258,7 @@ class WorkFolder:
         if not path.exists():
             return None
         match result := _parsed(path.read_bytes()):
-            case {"accuracy": _, "examples": _, "step": _, "epoch": _}:
+            case {"loss": _, "examples": _, "step": _, "epoch": _}:
                 return result
         log.warning("%s is damaged. The command that trained the run writes it again.", path)
         return None
@@ -241,30 +275,46 @@ class WorkFolder:
         return history + [e for e in map(_parsed, lines) if is_epoch(e) and e["step"] > last]
 
     @contextlib.contextmanager
-    def logging_epochs(self, history: History) -> Iterator[Callable[[History], None]]:
+    def logging_epochs(
+        self, history: History, config: Mapping[str, Any]
+    ) -> Iterator[Callable[[History], None]]:
         """Sets the logs back to ``history``, so that no epoch is doubled. Yields what appends."""
         from tensorboardX import RecordWriter
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.summary import scalar
 
-        metrics, events = self.path / "metrics.jsonl", self.path / "events.out.tfevents.hyperjax"
+        from hyperjax.training import tensorboard
+
+        metrics = self.path / "metrics.jsonl"
 
         def append(epochs: History) -> None:
             with files.naming(self.path):
                 files.append(metrics, "".join(json.dumps(e) + "\n" for e in epochs).encode())
-                for epoch in epochs:
-                    for key in sorted(epoch.keys() - {"step", "time"}):
-                        value = scalar(key, epoch[key])
-                        event = Event(wall_time=epoch["time"], step=epoch["step"], summary=value)
-                        writer.write(event.SerializeToString())
+                for record in itertools.chain(*map(tensorboard.epoch_records, epochs)):
+                    writer.write(record)
                 writer.flush()
 
         # Both are emptied in place, so that a reader who has one open sees the rest. Unlike
         # `SummaryWriter`, this writer has no thread that a full disk could end unnoticed.
         metrics.write_bytes(b"")
-        with contextlib.closing(RecordWriter(str(events.absolute()))) as writer:
+        self._write_events(_CONFIG_EVENTS, [tensorboard.config_record(config, time.time())])
+        with contextlib.closing(RecordWriter(str((self.path / _EVENTS).absolute()))) as writer:
             append(history)
             yield append
+
+    def write_pictures(self, pictures: Mapping[str, bytes], last_epoch: Mapping[str, Any]) -> None:
+        """PNG files, and the same for TensorBoard."""
+        from hyperjax.training import tensorboard
+
+        files.write_files({self.path / f"{name}.png": png for name, png in pictures.items()})
+        if records := [tensorboard.picture_record(*each, last_epoch) for each in pictures.items()]:
+            self._write_events(_PICTURE_EVENTS, records)
+
+    def _write_events(self, name: str, records: list[bytes]) -> None:
+        from tensorboardX import RecordWriter
+
+        path = (self.path / name).absolute()
+        with files.naming(path), contextlib.closing(RecordWriter(str(path))) as writer:
+            for record in records:
+                writer.write(record)
 
     def read_tuned(self) -> Tuned:
         path = self.path / "tuned.json"

@@ -1,6 +1,6 @@
 """Exported models: which format a file's name asks for, and the function that is exported."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from hyperjax.layers.spec import block_only
 from hyperjax.models import classifier
 from hyperjax.weights import tensor_files
 
-Function = Callable[[jax.Array], jax.Array]
+Function = Callable[..., jax.Array]
 Format = Literal["onnx", "safetensors", "jax.export"]
 _FOR_PYTORCH = (".pt", ".pth", ".pt2", ".ptl", ".pte", ".ckpt", ".torchscript")
 _OF_OTHERS = (
@@ -46,29 +46,29 @@ def format_of(path: Path, real: bool = False) -> Format:
     return "onnx" if suffix == ".onnx" else "jax.export"
 
 
-def scores_function(model: nn.Module, variables: Mapping[str, Any]) -> Function:
-    """From normalised inputs, of any batch size, to scores. It needs no native kernel."""
+def scores_function(model: nn.Module, variables: Mapping[str, Any], apply: Function) -> Function:
+    """``apply(model, variables, *inputs)`` for batches of any size. It needs no native kernel."""
     if isinstance(model, classifier.Classifier) and model.method in METHODS:
         model = model.clone(method="block")  # It may pass this on to our functions.
 
-    def scores(inputs: jax.Array) -> Any:
+    def scores(*inputs: jax.Array) -> Any:
         # What is done to a NumPy array happens at once, and its result would be stored instead.
         arrays = jax.tree.map(jnp.asarray, variables)
         with block_only(True):
-            return classifier.apply_scores(model, arrays, inputs)
+            return apply(model, arrays, *inputs)
 
     if type(model).__module__.startswith("hyperjax."):
         return scores
     # A user's model may need its batch size as a number, as `len(x)` does.
-    return jax.vmap(lambda example: scores(example[None])[0])
+    return jax.vmap(lambda *example: scores(*(part[None] for part in example))[0])
 
 
-def any_batch(like: np.ndarray) -> jax.ShapeDtypeStruct:
+def any_batch(like: Sequence[np.ndarray]) -> list[jax.ShapeDtypeStruct]:
     (batch,) = jax.export.symbolic_shape("batch")
-    return jax.ShapeDtypeStruct((batch, *like.shape[1:]), like.dtype)
+    return [jax.ShapeDtypeStruct((batch, *each.shape[1:]), each.dtype) for each in like]
 
 
-def to_jax_export(function: Function, like: np.ndarray) -> bytes:
-    """A `jax.export` artefact, for batches ``like`` that one but of any size."""
+def to_jax_export(function: Function, like: Sequence[np.ndarray]) -> bytes:
+    """A `jax.export` artefact, for arguments ``like`` those but of any batch size."""
     export = jax.export.export(jax.jit(function), platforms=_PLATFORMS)
-    return bytes(export(any_batch(like)).serialize())
+    return bytes(export(*any_batch(like)).serialize())

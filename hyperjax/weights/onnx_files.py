@@ -21,7 +21,7 @@ from hyperjax.errors import UserError
 from hyperjax.version import VERSION
 from hyperjax.weights.export import Function, any_batch
 
-INPUT, OUTPUT = "inputs", "scores"
+INPUTS, OUTPUT = ("inputs", "lengths"), "scores"
 _OPSET = 18
 _TOLERANCE = 1e-3
 _REMEDY = "A .jaxexport file takes any model."
@@ -29,8 +29,8 @@ _HALF_TYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _POOLS = {"reduce_window_max": (lax.max, -np.inf), "reduce_window_sum": (lax.add, 0.0)}
 
 
-def to_bytes(function: Function, trial: np.ndarray, metadata: Mapping[str, str]) -> bytes:
-    """``function`` in float32, for batches like ``trial`` but of any size."""
+def to_bytes(function: Function, trial: Sequence[np.ndarray], metadata: Mapping[str, str]) -> bytes:
+    """``function`` in float32, for arguments like ``trial`` but of any batch size."""
     try:
         import jax2onnx
         import onnx
@@ -40,11 +40,11 @@ def to_bytes(function: Function, trial: np.ndarray, metadata: Mapping[str, str])
     batch = any_batch(trial)
     with _converter_errors():
         graph = jax2onnx.to_onnx(
-            inlined(function, batch),
-            [batch],
+            inlined(function, *batch),
+            batch,
             model_name="hyperjax",
             opset=_OPSET,
-            input_names=[INPUT],
+            input_names=INPUTS[: len(trial)],
             output_names=[OUTPUT],
         )
         del graph.graph.value_info[:]  # Some of its shapes are wrong, and a runtime finds them all.
@@ -75,15 +75,20 @@ def _name_relus(graph: Any) -> None:
         graph.initializer.remove(zeros[unused])
 
 
-def _largest_error(content: bytes, function: Function, trial: np.ndarray) -> float:
+def _largest_error(content: bytes, function: Function, trial: Sequence[np.ndarray]) -> float:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with jax.default_matmul_precision("highest"):
-        in_float32 = inlined(function, jax.ShapeDtypeStruct(trial.shape, trial.dtype))
-        expected = np.asarray(jax.jit(in_float32)(trial))
-    found = [session.run(None, {INPUT: batch})[0] for batch in (trial, trial[:1])]
-    return float(np.max([np.abs(scores - expected[: len(scores)]).max() for scores in found]))
+        in_float32 = inlined(function, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trial))
+        expected = np.asarray(jax.jit(in_float32)(*trial))
+    errors = []
+    for count in (len(expected), 1):
+        (found,) = session.run(
+            None, {name: x[:count] for name, x in zip(INPUTS, trial, strict=False)}
+        )
+        errors.append(np.abs(found - expected[:count]).max())
+    return float(np.max(errors) / max(1, np.abs(expected).max()))  # Values may be in any unit.
 
 
 @contextlib.contextmanager
@@ -112,13 +117,13 @@ def _converter_errors() -> Iterator[None]:
 # The model as a flat sequence of primitives.
 
 
-def inlined(function: Function, argument: jax.ShapeDtypeStruct) -> Function:
+def inlined(function: Function, *arguments: jax.ShapeDtypeStruct) -> Function:
     """``function`` with its calls inlined, its loops unrolled, and all that is unused left out."""
     with jax.disable_jit():  # Which unrolls loops.
-        nested = jax.make_jaxpr(function)(argument)
+        nested = jax.make_jaxpr(function)(*arguments)
     # Only once the calls are inlined does it show which of their results are unused.
-    flat = jax.make_jaxpr(functools.partial(_replay, nested))(argument)
-    return lambda x: _replay(flat, x)[0]
+    flat = jax.make_jaxpr(functools.partial(_replay, nested))(*arguments)
+    return lambda *given: _replay(flat, *given)[0]
 
 
 def _replay(program: Any, *arguments: Any) -> list[Any]:
@@ -160,6 +165,12 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         return _replay(options["jaxpr"], *operands)
     if primitive.name == "pad":
         return [_padded(operands[0], operands[1], options["padding_config"])]
+    if primitive.name == "stack":
+        return [
+            lax.concatenate(
+                [lax.expand_dims(x, [options["axis"]]) for x in operands], options["axis"]
+            )
+        ]
     if primitive.name == "rem" and jnp.result_type(operands[0]).kind == "i":
         # The converter's own needs a fixed batch size. Reversing padded sequences takes it.
         return [lax.sub(operands[0], lax.mul(lax.div(*operands), operands[1]))]

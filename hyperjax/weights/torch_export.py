@@ -43,7 +43,7 @@ def state_dict(model: nn.Module, variables: Mapping[str, Any], shape: Shape) -> 
 def _real_variables(model: Any, variables: Mapping[str, Any], shape: Shape) -> Flat:
     if not hasattr(model, "as_nnx"):
         batch = classifier.example_batch(model, shape)
-        return flatten_dict(to_real(model, variables, batch, False, method=classifier.losses_of))
+        return flatten_dict(to_real(model, variables, batch, False, method=classifier.forward))
     # The module itself is converted, since it may have adapters to merge.
     real = flatten_dict(to_real(model.as_nnx(variables, shape)))
     arrays = {tuple(map(str, path)): array for path, array in real.items()}

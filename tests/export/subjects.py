@@ -8,7 +8,6 @@ import numpy as np
 from flax import nnx
 
 import hyperjax as hj
-from hyperjax.models import classifier
 from hyperjax.training.checkpoints import Checkpoint
 from hyperjax.training.config import resolve
 from hyperjax.training.trained import TrainedModel
@@ -106,7 +105,7 @@ def examples_and_scores(name):
         examples = rng.integers(256, size=shape, dtype=np.uint8)
         values = examples / 255
     inputs = np.float32((values - preprocessing.mean) / preprocessing.std)
-    apply = functools.partial(subject.model.apply, method=classifier.scores_of)
+    apply = functools.partial(subject.model.apply, method=subject.task.scores_of)
     scores = np.asarray(jax.jit(apply)(subject.variables, inputs))
     assert np.ptp(scores, 0).max() > 1e-2, f"{name} ignores its input"
     return examples, inputs, scores

@@ -64,7 +64,7 @@ def test_loops_fixed_noise_and_unused_operations_are_no_obstacle():
         total, _ = jax.lax.scan(jax.checkpoint(step), x[:, 0], x.T)
         return nn.relu(total[:, None] + jax.random.uniform(jax.random.key(0), (2,)))
 
-    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+    assert_close(run(onnx_files.to_bytes(function, [TRIAL], {}), TRIAL), jax.jit(function)(TRIAL))
 
 
 class Reader(nn.Module):
@@ -108,14 +108,14 @@ def test_whole_numbers_of_either_sign_keep_their_remainders():
         whole = x.astype(int) - 4
         return jnp.hstack([whole % 3, whole % -2, whole // 2, jax.lax.rem(whole, 2)]).astype(float)
 
-    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+    assert_close(run(onnx_files.to_bytes(function, [TRIAL], {}), TRIAL), jax.jit(function)(TRIAL))
 
 
 def test_an_outer_product_for_each_example():
     def function(x):
         return jnp.einsum("bi,bj->bij", x, x[:, :2] - 3)
 
-    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+    assert_close(run(onnx_files.to_bytes(function, [TRIAL], {}), TRIAL), jax.jit(function)(TRIAL))
 
 
 def test_padding_and_pooling_keep_their_values():
@@ -124,12 +124,12 @@ def test_padding_and_pooling_keep_their_values():
         x = jax.lax.pad(x, -2.0, [(0, 0, 0), (-1, 3, 0)])[..., None]
         return nn.max_pool(-x, (3,), (2,), "SAME") + nn.avg_pool(x, (2,), (2,))
 
-    assert_close(run(onnx_files.to_bytes(function, TRIAL, {}), TRIAL), jax.jit(function)(TRIAL))
+    assert_close(run(onnx_files.to_bytes(function, [TRIAL], {}), TRIAL), jax.jit(function)(TRIAL))
 
 
 def test_what_the_converter_lacks_is_named():
     with refused("Cannot convert", "pure_callback", ".jaxexport"):
-        onnx_files.to_bytes(lambda x: jax.pure_callback(np.sin, x, x), TRIAL, {})
+        onnx_files.to_bytes(lambda x: jax.pure_callback(np.sin, x, x), [TRIAL], {})
 
 
 def test_a_conversion_that_computes_something_else_is_refused(monkeypatch):
@@ -138,7 +138,7 @@ def test_a_conversion_that_computes_something_else_is_refused(monkeypatch):
     convert = jax2onnx.to_onnx
     monkeypatch.setattr(jax2onnx, "to_onnx", lambda _, *a, **k: convert(jax.lax.cos, *a, **k))
     with refused("off by", "nothing was written"):
-        onnx_files.to_bytes(jnp.sin, TRIAL, {})
+        onnx_files.to_bytes(jnp.sin, [TRIAL], {})
 
 
 def test_the_missing_extra_is_named(stored_run, tmp_path, monkeypatch):

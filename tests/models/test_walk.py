@@ -156,4 +156,7 @@ def test_an_exported_function_needs_no_native_kernel_even_after_a_call_that_did(
     shapes = jax.eval_shape(lambda: classifier.initial_variables(model, KEY, SHAPE))
     variables = random_like(shapes)
     assert "custom_call" in jax.jit(model.apply).lower(variables, x).as_text()
-    assert "custom_call" not in jax.jit(export.scores_function(model, variables)).lower(x).as_text()
+    exported = export.scores_function(
+        model, variables, hj.tasks.Classification().fitted("abcd").apply_scores
+    )
+    assert "custom_call" not in jax.jit(exported).lower(x).as_text()

@@ -182,7 +182,8 @@ def test_confusions_and_the_matrix_of_many_classes_need_no_square_of_them():
     scores = np.zeros((len(labels), classes), np.float32)
     scores[np.arange(len(labels)), [9_990, 9_990, 0, 9_999, 10, 9_999, 5_001]] = 1
     names = tuple(map(str, range(classes)))
-    scored = Evaluation(SimpleNamespace(labels=labels), names, scores, np.zeros(len(labels)))
+    task = hj.tasks.Classification().fitted(names)
+    scored = Evaluation(SimpleNamespace(labels=labels), task, scores, np.zeros(len(labels)))
     tracemalloc.start()
     confusions = mistakes.commonest_confusions(scored, 2)
     counts = mistakes.pooled_confusion(scored, 1000)

@@ -133,7 +133,7 @@ def hosted(kind):
 def trainer(model, variables, batch):
     def train(key):
         options = {"rngs": classifier.streams(key), "mutable": True}
-        return model.apply(variables, batch, True, method=classifier.losses_of, **options)
+        return model.apply(variables, batch, True, method="losses", **options)
 
     return jax.jit(train)
 

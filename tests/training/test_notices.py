@@ -39,4 +39,5 @@ def test_an_accuracy_that_luck_explains_gets_a_caution(right, is_cautioned):
     arrays = {"x": np.zeros((200, 2, 2), np.uint8), "y": labels}
     split = hj.data.open_evaluation(arrays, ["0", "1"], hj.data.Preprocessing(2, 2, 1))
     scores = np.eye(2)[np.where(np.arange(200) < right, labels, 1 - labels)]
-    assert bool(Evaluation(split, ("0", "1"), scores, np.zeros(200)).caution()) == is_cautioned
+    task = hj.tasks.Classification().fitted("01")
+    assert bool(Evaluation(split, task, scores, np.zeros(200)).caution()) == is_cautioned

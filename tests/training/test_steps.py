@@ -13,6 +13,7 @@ import scipy.stats
 import hyperjax as hj
 from hyperjax import data
 from hyperjax.tasks import Classification
+from hyperjax.tasks.base import Recipe
 from hyperjax.testing import assert_close
 from hyperjax.training import loop, steps
 from hyperjax.training.checkpoints import best_step
@@ -29,7 +30,7 @@ def mixed(shape, count=600, padding=0, **keys):
     labels, mask = np.arange(count + padding) % 3, np.arange(count + padding) < count
     inputs = np.ones((len(labels), *shape), np.float32).T * labels.astype(np.float32)
     random = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))
-    task = Classification(3, **keys)
+    task = Classification().fitted("abc", recipe=Recipe(**keys))
     mix = jax.jit(lambda x: task.training_examples(random(np.arange(len(x))), x, labels, mask))
     return labels[:count], *(x[:count] if x.ndim else x for x in jax.device_get(mix(inputs.T)))
 
@@ -86,7 +87,11 @@ def test_steps_smooth_weigh_and_average_as_numpy_does():
     labels, rows = np.array([0, 0, 0, 1, 1, 2]), np.arange(6)
     keys = {"class_weights": "balanced", "label_smoothing": 0.3, "ema": 0.6}
     config = resolve(keys, model=Linear, optimiser=optax.sgd(1.0))
-    learner = steps.Learner.of(config, data.Preprocessing(1, 1, 3), np.bincount(labels), 3)
+    preprocessing = data.Preprocessing(1, 1, 3)
+    train = data.open_evaluation(
+        {"x": images, "y": labels}, "012", preprocessing, data.Options(layout="NHWC")
+    )
+    learner = steps.Learner.of(config, preprocessing, config.task_for(3), 3, train)
     state, step = jax.jit(learner.initial_state)(0), learner.jitted_step()
 
     kernels, x = [np.array(state.variables["params"]["head"]["kernel"])], images[:, 0, 0] / 255
@@ -186,7 +191,7 @@ def test_always_naming_the_commonest_class_gets_a_warning(found, balanced):
     arrays = {"x": np.zeros((272, 8, 8), np.uint8), "y": np.array(names)[labels]}
     split = data.open_evaluation(arrays, names, data.Preprocessing(8, 8, 1))
     guesses = np.repeat([0, 2], [272 - found, found])
-    scored = Evaluation(split, names, np.eye(4)[guesses], np.zeros(272))
+    scored = Evaluation(split, Classification().fitted(names), np.eye(4)[guesses], np.zeros(272))
     assert scored.summary()["balanced_accuracy"] == pytest.approx(balanced)
     assert ("73.53% is no better" in scored.caution()) == (not found)
 

@@ -151,9 +151,9 @@ def test_a_torn_log_and_a_torn_result_block_nothing(tmp_path, train, unbroken):
 
 def test_tensorboard_can_keep_its_file_open(tmp_path):
     history, path = hj.load(STORED).history, tmp_path / "events.out.tfevents.hyperjax"
-    with WorkFolder(tmp_path).logging_epochs(history[:1]), path.open("rb") as reader:
+    with WorkFolder(tmp_path).logging_epochs(history[:1], {}), path.open("rb") as reader:
         first = reader.read()
-        with WorkFolder(tmp_path).logging_epochs(history):
+        with WorkFolder(tmp_path).logging_epochs(history, {}):
             assert first + reader.read() == (STORED / path.name).read_bytes()
 
 

@@ -155,13 +155,15 @@ def test_a_frozen_body_runs_as_in_evaluation_with_no_backward_pass(name):
         model = hj.models.create("resnet18", 3, width=2, blocks=(1,), method="block", remat=True)
     preprocessing, (images, labels) = data.Preprocessing(4, 4, 3), examples(6, (4, 4, 3))
     freeze = "st*", "body", "norm"
-    learner = steps.Learner(model, optax.sgd(1.0), Classification(3), preprocessing, freeze=freeze)
+    learner = steps.Learner(
+        model, optax.sgd(1.0), Classification().fitted("abc"), preprocessing, freeze=freeze
+    )
     state = jax.jit(learner.initial_state)(0)
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
     step = learner.jitted_step()
     if name == "resnet":
-        forward = steps.eval_step.lower(model, preprocessing, 3, state.variables, raw)
+        forward = steps.eval_step.lower(model, preprocessing, learner.task, state.variables, raw)
         counts = [p.as_text().count("convolution(") for p in (step.lower(state, raw, 0), forward)]
         assert 0 < counts[0] <= counts[1]
-    losses, _ = steps.eval_step(model, preprocessing, 3, state.variables, raw)
+    losses, _ = steps.eval_step(model, preprocessing, learner.task, state.variables, raw)
     assert_close(step(state, raw, 0)[1], np.mean(losses))

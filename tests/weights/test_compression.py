@@ -18,6 +18,7 @@ import hyperjax as hj
 from hyperjax import data
 from hyperjax.models.classifier import initial_variables
 from hyperjax.tasks import Classification
+from hyperjax.tasks.base import Recipe
 from hyperjax.testing import assert_close, random_like
 from hyperjax.training import steps, transfer
 from hyperjax.training.config import resolve
@@ -62,10 +63,12 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
     images, labels = examples(6, (1, 1, 3))
     ours, theirs = random_like((np.zeros((3, 3), "f"),) * 2)
     variables = [{"params": {"dense": {"kernel": kernel}}} for kernel in (ours, theirs)]
-    task = Classification(3, teacher_weight=0.7, teacher_temperature=3)
+    task = Classification().fitted("abc", recipe=Recipe(teacher_weight=0.7, teacher_temperature=3))
     learner = steps.Learner(Linear(), optax.sgd(1.0), task, data.Preprocessing(1, 1, 3))
     state = jax.jit(learner.initial_state)(0, variables[0])
-    teacher = steps.Teacher(variables[1], Linear(), data.Preprocessing(1, 1, 3, (0.5,), (0.25,)))
+    teacher = steps.Teacher(
+        variables[1], Linear(), data.Preprocessing(1, 1, 3, (0.5,), (0.25,)), task
+    )
     step = learner.jitted_step()
     raw = steps.RawBatch(images[None], labels[None], np.arange(6)[None])
     state, losses = steps.scan_steps(step, 1)(state, raw, 0, teacher)
@@ -82,7 +85,7 @@ def test_a_step_with_a_teacher_descends_hintons_loss():
 
 def test_scores_of_zero_give_a_finite_gradient():
     def loss(logits):
-        return Classification(3).distilled(0.0, nn.softmax(logits), np.float32([0, 1, 0]))
+        return Classification().distilled(0.0, nn.softmax(logits), np.float32([0, 1, 0]))
 
     assert np.isfinite(jax.jit(jax.grad(loss))(np.float32([200, 0, 135]))).all()
 

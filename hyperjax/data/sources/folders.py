@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from hyperjax.data.examples import (
+    RECONSTRUCTION,
     TEST,
     TRAIN,
+    Naming,
     Source,
     are_named_as_splits,
     split_named,
@@ -14,7 +16,7 @@ from hyperjax.data.examples import (
 )
 from hyperjax.data.files import composed, log, some
 from hyperjax.data.images import FileImages
-from hyperjax.data.labels import labelled_source
+from hyperjax.data.labels import labelled_source, source_with_targets
 from hyperjax.data.options import Options
 from hyperjax.errors import UserError
 
@@ -23,14 +25,20 @@ _Groups = dict[str, list[str]]
 _AS_CLASSES = "If the source's folders are classes, set --config.data.folders_are_classes=True."
 
 
-def read_folders(root: Path, files: list[str], name: str, options: Options) -> Source:
-    """The source made of the image ``files`` below ``root``."""
+def read_folders(
+    root: Path, files: list[str], name: str, options: Options, needs_classes: bool
+) -> Source:
+    """The source made of the images or recordings ``files`` below ``root``."""
     top = _grouped(files)
     # Unpacking an archive often adds a folder around everything.
     while len(top) == 1 and "" not in top and "" not in (inner := _grouped(*top.values())):
         root, top = root / next(iter(top)), inner
     by_split = {} if options.folders_are_classes else _split_folders(root, top, options)
     folders = {split: _opened(root / folder, top[folder]) for split, folder in by_split.items()}
+    parts = folders or {TRAIN: (root, top)}
+    if not needs_classes and any("" in groups for _, groups in parts.values()):
+        plain = {split: _unlabelled(*part) for split, part in parts.items()}
+        return source_with_targets(name, RECONSTRUCTION, (), Naming.LISTED, plain)
     if len(folders) > 1 and TEST in folders and folders[TEST][1].keys() == {""}:
         log.warning("Ignored %s: with no class folders, it has no labels.", folders.pop(TEST)[0])
         use_validation_as_test(folders, name)
@@ -48,6 +56,11 @@ def read_folders(root: Path, files: list[str], name: str, options: Options) -> S
         paths = [f"{group}/{file}" for group, members in groups.items() for file in members]
         splits[split] = FileImages(folder, paths), np.repeat(names, list(map(len, groups.values())))
     return labelled_source(name, splits, options)
+
+
+def _unlabelled(folder: Path, groups: _Groups) -> tuple[FileImages, int, None]:
+    paths = [f"{group}/{file}".lstrip("/") for group, files in groups.items() for file in files]
+    return FileImages(folder, paths), len(paths), None
 
 
 def _grouped(files: list[str]) -> _Groups:

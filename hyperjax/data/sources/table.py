@@ -1,93 +1,125 @@
-"""A table of labels, as spreadsheets save it: a row for each file, its class and its split."""
+"""A table of labels: a row for each file, with its target, its split and its group."""
 
-import csv
 import dataclasses
 import functools
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyperjax.data.examples import TRAIN, Naming, Source, split_named
-from hyperjax.data.files import composed, log, reading, some, user_path
-from hyperjax.data.images import FileImages
-from hyperjax.data.labels import is_number, labelled_source
+from hyperjax.data import targets
+from hyperjax.data.examples import (
+    CLASSIFICATION,
+    MULTILABEL,
+    RECONSTRUCTION,
+    REGRESSION,
+    SEGMENTATION,
+    TRAIN,
+    Naming,
+    Source,
+    split_named,
+)
+from hyperjax.data.files import composed, log, some, user_path
+from hyperjax.data.images import FileImages, Images
+from hyperjax.data.labels import (
+    as_groups,
+    is_number,
+    labelled_source,
+    sorted_names,
+    source_with_targets,
+)
+from hyperjax.data.masks import MaskFiles
 from hyperjax.data.options import Options
+from hyperjax.data.sources.columns import Column, find_column, no_such_column, read_columns
+from hyperjax.data.sources.table_targets import TargetColumns
 from hyperjax.errors import UserError
 
-_HEADINGS = {
-    "file_column": ("file", "file name", "file path", "path", "image", "image name", "image path"),
-    "class_column": ("class", "class name", "label", "category"),
-    "split_column": ("split", "subset", "set"),
-}
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 100
 _MOST_NAMED = 5
 _MOST_SPLITS = 10
-_WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
-_SAVETXT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")  # As NumPy writes any number.
-_YES = re.compile(r"1(\.0+)?(e\+00)?|true|yes", re.I)
-_FLAG = re.compile(r"|[01](\.0+)?(e\+00)?|true|yes|false|no", re.I)
-_reader = functools.partial(csv.reader, skipinitialspace=True)
+_LIKE_GROUPS = re.compile(r"(group|patient|speaker|subject|participant)s?[\s_.-]*(id|name)?", re.I)
 
 
 class _Row(NamedTuple):
     line: int
     file: str
-    label: str
+    target: Any
     split: str
-
-
-class _Column(NamedTuple):
-    heading: str
-    cells: Sequence[str]
-
-    def is_flag(self) -> bool:
-        return any(self.cells) and all(map(_FLAG.fullmatch, set(self.cells)))
+    group: str
 
 
 def is_table(file: str) -> bool:
     return file.lower().endswith((".csv", ".tsv"))
 
 
-def read_table(path: Path, name: str, options: Options) -> Source:
+def read_table(path: Path, name: str, options: Options, kind: str) -> Source:
     """The source made of the files that the table lists. The order of its rows does not matter."""
-    rows = _present(path, _distinct(path, _rows(path, options)), options.skip_corrupt)
+    rows, names = _rows(path, options, kind)
+    rows = _present(path, _distinct(path, rows), options.skip_corrupt)
     rows.sort(key=lambda row: composed(row.file))
-    splits = {}
-    for split in dict.fromkeys(row.split for row in rows):
-        _, files, labels, _ = zip(*(row for row in rows if row.split == split), strict=True)
-        splits[split] = FileImages(path.parent, files, options.layout), np.array(labels)
-    source = labelled_source(name, splits, options)
-    is_numbered = all(map(is_number, filter(None, source.class_names)))
-    return dataclasses.replace(source, naming=Naming.NUMBERED) if is_numbered else source
+    by_split: dict[str, list[_Row]] = {}
+    for row in rows:
+        by_split.setdefault(row.split, []).append(row)
+    images = {
+        split: FileImages(path.parent, [row.file for row in members], options.layout)
+        for split, members in by_split.items()
+    }
+    cells = {split: [row.target for row in members] for split, members in by_split.items()}
+    if kind == CLASSIFICATION:
+        source = labelled_source(name, {s: (images[s], np.array(cells[s])) for s in cells}, options)
+        if all(map(is_number, filter(None, source.class_names))):
+            source = dataclasses.replace(source, naming=Naming.NUMBERED)
+    else:
+        naming = Naming.FOUND if kind == MULTILABEL and not names else Naming.LISTED
+        if naming is Naming.FOUND:
+            names = sorted_names({label for row in rows for label in row.target})
+            if not names:
+                raise UserError(f"No row of {path} has a label. Add some.")
+        read = {s: _targets(path, each, names, options, kind) for s, each in cells.items()}
+        splits = {s: (images[s], len(cells[s]), read[s]) for s in cells}
+        names = list(options.class_names) if kind == SEGMENTATION else names
+        source = source_with_targets(name, kind, names, naming, splits)
+    groups = {s: [row.group for row in members] for s, members in by_split.items() if rows[0].group}
+    return source.with_parts(groups={s: as_groups(each, name) for s, each in groups.items()})
 
 
-def _rows(path: Path, options: Options) -> list[_Row]:
-    lines, columns = _read_columns(path, options)
-    files = _column(path, columns, "file_column", options.file_column)
+def _targets(
+    path: Path, cells: list[Any], names: list[str], options: Options, kind: str
+) -> np.ndarray | Images | None:
+    if kind == MULTILABEL:
+        return targets.listed_flags(cells, names, str(path))
+    if kind == REGRESSION:
+        return targets.as_values(np.array(cells), str(path))
+    if kind == RECONSTRUCTION and not any(cells):
+        return None
+    files = [_located(cell, options.target_pattern) for cell in cells]
+    if kind == SEGMENTATION:
+        return MaskFiles(path.parent, files, options.layout.replace("C", ""))
+    return FileImages(path.parent, files, options.layout)
+
+
+def _rows(path: Path, options: Options, kind: str) -> tuple[list[_Row], list[str]]:
+    """The rows, and any names that the headings give to a model's outputs."""
+    lines, columns = read_columns(path, options)
+    files = find_column(path, columns, "file_column", options.file_column)
     assert files
-    classes = _column(path, columns, "class_column", options.class_column)
-    others = [column for column in columns if column is not files and column is not classes]
-    splits = _split_column(path, columns, others, options, has_classes=classes is not None)
-    others = [column for column in others if column is not splits]
-    labels = classes.cells if classes else _one_hot_labels(path, lines, others, options)
-    if not labels:
-        raise _no_such_column(path, columns, "class_column", options.class_column)
-    if not options.exact_labels and all(map(_SAVETXT.fullmatch, labels)):
-        labels = [str(float(label)) for label in labels]
-    # A column of numbers that has a gap is saved by pandas as 1.0, 2.0 and so on.
-    if all(map(_WHOLE_NUMBER.fullmatch, filter(None, labels))):
-        labels = [label.partition(".")[0] for label in labels]
+    wanted, groups = (
+        TargetColumns(path, lines, columns, options, kind),
+        _groups(path, columns, options),
+    )
+    single = wanted.single()
+    others = [c for c in columns if not any(c is known for known in (files, single, groups))]
+    splits = _split_column(path, columns, others, options, has_classes=single is not None)
+    found = wanted.read([column for column in others if column is not splits])
     rows = []
-    for index, (line, file, label) in enumerate(zip(lines, files.cells, labels, strict=True)):
+    for index, (line, file, target) in enumerate(
+        zip(lines, files.cells, found.targets, strict=True)
+    ):
         if not file:
             raise UserError(f"{path}, line {line}, names no file. Fill it in, or remove the row.")
-        if not label and "" not in options.exclude_classes:
+        if kind == CLASSIFICATION and not target and "" not in options.exclude_classes:
             raise UserError(
                 f"{path}, line {line}, gives {file} no class.\n"
                 "To leave such rows out: --config.data.exclude_classes=\"('',)\"."
@@ -98,10 +130,31 @@ def _rows(path: Path, options: Options) -> list[_Row]:
                 f"{path}, line {line}, has the split {cell!r}. Write train, validation or test, or "
                 "set --config.data.split_column=None if the column holds something else."
             )
-        file = options.file_pattern.replace("{}", file.replace("\\", "/"))
-        file = os.path.normpath(user_path(file) if file.startswith("~/") else file)
-        rows.append(_Row(line, file, composed(label), split))
-    return rows
+        group = groups.cells[index] if groups else ""
+        if groups and not group:
+            raise UserError(f"{path}, line {line}, gives {file} no {groups.heading}. Fill it in.")
+        rows.append(_Row(line, _located(file, options.file_pattern), target, split, group))
+    return rows, list(found.names)
+
+
+def _located(cell: str, pattern: str) -> str:
+    file = pattern.replace("{}", cell.replace("\\", "/"))
+    return os.path.normpath(user_path(file) if file.startswith("~/") else file)
+
+
+def _groups(path: Path, columns: list[Column], options: Options) -> Column | None:
+    """A table that is only scored may lack them."""
+    if options.group_column:
+        return find_column(path, columns, "group_column", options.group_column, ["group"])
+    chosen = options.class_column, options.target_column
+    likely = [c for c in columns if _LIKE_GROUPS.fullmatch(c.heading) and c.heading not in chosen]
+    if likely and options.group_column is not None:
+        log.warning(
+            "%s has a column %r. To keep each of those in one split, set "
+            "--config.data.group_column to it, or else to None.",
+            *(path, likely[0].heading),
+        )
+    return None
 
 
 @functools.lru_cache(_MOST_SPLITS)
@@ -110,18 +163,18 @@ def _split_of(cell: str) -> str | None:
 
 
 def _split_column(
-    path: Path, columns: list[_Column], others: list[_Column], options: Options, has_classes: bool
-) -> _Column | None:
+    path: Path, columns: list[Column], others: list[Column], options: Options, has_classes: bool
+) -> Column | None:
     """The column with such a heading, or else the one of ``others`` that names only splits."""
     if options.split_column is None:
         return None
-    column = _column(path, columns, "split_column", options.split_column)
+    column = find_column(path, columns, "split_column", options.split_column)
     if options.split_column and not column:
-        raise _no_such_column(path, columns, "split_column", options.split_column)
+        raise no_such_column(path, columns, "split_column", options.split_column)
     if column or options.allow_ambiguous:
         return column
 
-    def tells_of_splits(column: _Column) -> bool:
+    def tells_of_splits(column: Column) -> bool:
         values = set(column.cells)
         is_marked = has_classes and column.is_flag() and split_named(column.heading)
         is_headed = is_marked or re.search("split|partition", column.heading, re.I)
@@ -139,113 +192,6 @@ def _split_column(
     return found[0] if found else None
 
 
-def _one_hot_labels(
-    path: Path, lines: list[int], columns: list[_Column], options: Options
-) -> list[str]:
-    """The heading of the 0/1 column that is set in each row; empty if there are no such columns.
-
-    ``class_column`` may list them.
-    """
-    listed = {_letters(heading) for heading in options.class_column.split(",")} - {""}
-    named = [c for c in columns if c.heading and (not listed or _letters(c.heading) in listed)]
-    flags = [column for column in named if column.is_flag()]
-    if len(flags) < max(2, len(listed)):
-        return []
-    headings = [column.heading for column in flags]
-    for column in named:  # One with a value for nearly every row cannot be the classes.
-        if not column.is_flag() and 1 < len(set(column.cells)) <= len(lines) / 2:
-            raise UserError(
-                f"It is ambiguous whether the classes of {path} are in {column.heading!r} or in "
-                f"its 0/1 columns.\nSet --config.data.class_column to that, or to all of those, as "
-                f"in {','.join(headings[:3])}."
-            )
-    labels = []
-    for line, *cells in zip(lines, *(column.cells for column in flags), strict=True):
-        chosen = [h for h, cell in zip(headings, cells, strict=True) if _YES.fullmatch(cell)]
-        if len(chosen) > 1:
-            raise UserError(
-                f"{path}, line {line}, gives its image several classes: {some(map(repr, chosen))}."
-                "\nGive each image one, or choose the columns with --config.data.class_column."
-            )
-        labels.append("".join(chosen))
-    return labels
-
-
-def _places(header: Sequence[str], key: str, given: str) -> list[int]:
-    """The columns with the heading ``given`` under ``key``, or else with a plain one."""
-    if given and given in header:
-        return [i for i, heading in enumerate(header) if heading == given]
-    wanted = set(map(_letters, [given] if given else _HEADINGS[key]))
-    return [i for i, heading in enumerate(header) if heading and _letters(heading) in wanted]
-
-
-def _letters(heading: str) -> str:
-    return re.sub(r"[\s_.-]+", "", composed(heading)).casefold()
-
-
-def _column(path: Path, columns: list[_Column], key: str, given: str) -> _Column | None:
-    found = [columns[i] for i in _places([column.heading for column in columns], key, given)]
-    if len(found) > 1:
-        headings = " or ".join(repr(column.heading) for column in found)
-        raise UserError(
-            f"It is ambiguous which column of {path} to read: {headings}. "
-            f"Rename one, or set --config.data.{key}."
-        )
-    return found[0] if found else None
-
-
-def _no_such_column(path: Path, columns: list[_Column], key: str, given: str) -> UserError:
-    wanted = f"--config.data.{key} is {given!r}" if given else f"Expected {_HEADINGS[key][0]!r}"
-    return UserError(
-        f"{wanted}, but {path} has the columns {some((repr(c.heading) for c in columns), 12)}.\n"
-        f"Add a header, or say which column to read with --config.data.{key}."
-    )
-
-
-def _read_columns(path: Path, options: Options) -> tuple[list[int], list[_Column]]:
-    """The line on which each row that holds something begins, and the columns."""
-    with reading(path, "UTF-8 text", 'Save it as "CSV UTF-8".'):
-        lines = path.read_text("utf-8-sig").split("\n")
-        start, separator, header = _find_header(path, lines, options)
-    reader = _reader([f"{line}\n" for line in lines[start:]], delimiter=separator, strict=True)
-    rows, line = {}, start + 1
-    try:
-        for cells in ([cell.strip() for cell in row] for row in reader):
-            if any(cells[len(header) :]):
-                raise UserError(
-                    f"{path}, line {line}, has more cells than the {len(header)} of its header. "
-                    f"Put a cell that holds {separator!r} in double quotes."
-                )
-            if any(cells):
-                rows[line] = (cells + [""] * len(header))[: len(header)]
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Check its double quotes.") from None
-    if not rows:
-        raise UserError(f"{path} has no rows below its header.")
-    return list(rows), list(map(_Column, header, zip(*rows.values(), strict=True)))
-
-
-def _find_header(path: Path, lines: list[str], options: Options) -> tuple[int, str, list[str]]:
-    """The first line that names the files and, if any does, the classes; with its separator."""
-    readings = [
-        (number, separator, [cell.strip() for cell in next(_reader([line], delimiter=separator))])
-        for number, line in enumerate(lines[:_MOST_TITLE_LINES], start=1)
-        for separator in _SEPARATORS
-    ]
-    headers = [r for r in readings if _places(r[2], "file_column", options.file_column)]
-    for header in headers:
-        if _places(header[2], "class_column", options.class_column):
-            return header
-    widest = max(headers or readings, key=lambda found: sum(map(bool, found[2])))
-    if not any(widest[2]):
-        raise UserError(f"{path} is empty.")
-    if not headers:
-        columns = [_Column(cell, ()) for cell in widest[2]]
-        raise _no_such_column(path, columns, "file_column", options.file_column)
-    return widest
-
-
 def _distinct(path: Path, rows: list[_Row]) -> list[_Row]:
     """A row for each file. Rows that repeat a file must agree about it."""
     first: dict[str, _Row] = {}
@@ -255,13 +201,13 @@ def _distinct(path: Path, rows: list[_Row]) -> list[_Row]:
     for row in rows:
         earlier = first.setdefault(composed(str(folder / row.file)), row)
         if earlier is not row:
-            agrees = (earlier.label, earlier.split) == (row.label, row.split)
+            agrees = earlier[2:] == row[2:]
             place = f"{row.file} (lines {earlier.line} and {row.line})"
             (repeats if agrees else conflicts).append(place)
     if conflicts:
         raise UserError(
-            f"{path} gives a file two classes or two splits: {some(conflicts, _MOST_NAMED)}. "
-            "Keep one row for each."
+            f"{path} gives a file two classes or two splits, or other targets or groups: "
+            f"{some(conflicts, _MOST_NAMED)}. Keep one row for each."
         )
     if repeats:
         log.warning("Counted once, though %s repeats them: %s.", path, some(repeats, _MOST_NAMED))

@@ -1,5 +1,6 @@
 """Tables for a terminal, and in Markdown."""
 
+import html
 import re
 from collections.abc import Sequence
 
@@ -7,6 +8,16 @@ from collections.abc import Sequence
 _MARKUP = re.compile(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])")
 # Not every dialect lets a backslash escape these.
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "~": "&#126;", "$": "&#36;"})
+
+
+class Text(str):
+    """What a command prints. A notebook or a prompt shows it so too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(self)}</pre>'
 
 
 def format_table(
