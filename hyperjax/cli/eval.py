@@ -38,6 +38,6 @@ def run(arguments: argparse.Namespace) -> None:
         header = map(figures.heading, [task.noun, *next(iter(breakdown.values()))])
         rows = [[name, *map(figures.written, x, x.values())] for name, x in breakdown.items()]
         print(format_table(list(header), rows), end="\n\n")
-    line = figures.sentence(dict.fromkeys([*task.shown, "loss"]), summary)
+    line = figures.sentence([*task.shown, "loss"], summary)
     print(f"{line}, on {summary['examples']:,} images ({summary['data']}).")
     runs.print_whole_split(task, summary)

@@ -80,8 +80,7 @@ def read(path: Path) -> Comparison:
         comparison = json.loads(path.read_text("utf-8-sig"))
         version = comparison["format_version"]
         if version <= FORMAT_VERSION:
-            for variant in comparison["variants"] if version == 1 else ():
-                variant["metrics"] = {"accuracy": "higher"}
+            comparison = migrated(comparison)
             table([without_test(comparison), comparison], EXTRAS)  # Reads all that is shown.
             return comparison
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -90,6 +89,12 @@ def read(path: Path) -> Comparison:
         f"{path} has format version {version}, and this hyperjax reads up to {FORMAT_VERSION}. "
         "Upgrade hyperjax."
     )
+
+
+def migrated(comparison: Comparison) -> Comparison:
+    """Format 1 knows only accuracy."""
+    lacking = {"metrics": {"accuracy": "higher"}} if comparison["format_version"] == 1 else {}
+    return comparison | {"variants": [variant | lacking for variant in comparison["variants"]]}
 
 
 def table(comparisons: Sequence[Comparison], extras: Collection[str] = ()) -> Table:
@@ -124,7 +129,7 @@ def _counts(variant: dict[str, Any]) -> dict[str, str]:
     if "time" in variant and not runs:
         return {}
     folds = {run.get("fold") for run in runs} - {None}
-    seeds = {run["seed"] for run in runs}
+    seeds = {run["seed"] for run in runs} if folds else runs
     return {
         "Epochs": str(variant["epochs"]),
         "Seeds": str(len(seeds)),

@@ -209,7 +209,7 @@ def _describe(folder: WorkFolder, run: Run, scoring: Scoring) -> dict[str, Any]:
     drawn = illustrator(trained).sheets(scored.split)
     facts |= {
         "scored": scored,
-        "figures": figures.sentence(dict.fromkeys([*run.task.shown, "loss"]), scored.metrics),
+        "figures": figures.sentence([*run.task.shown, "loss"], scored.metrics),
         "data": redaction.description(scored.split.description, sources),
         "chart": pictures.chart(scored),
         "pictures": {name: pictures.data_url(sheet) for name, sheet in drawn.items()},

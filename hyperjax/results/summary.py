@@ -94,11 +94,12 @@ def _summary(config: Config, image: Shape, classes: int) -> Summary:
         for row in rows
     ]
     kind = "series" if len(image) == 2 else "images"
+    purpose = "to classify" if task.ranks else "for"
     lines = [
         format_table(["Layer", "Kind", "Output", "Parameters", "Multiply-adds"], cells, 2),
         f"\n{totals['model']} on {_sizes(image)} {kind} {task.purpose}",
         f"Parameters: {totals['parameters']:,}",
-        f"Multiply-adds for an image: {_amount(totals['multiply_adds'])}",
+        f"Multiply-adds {purpose} an image: {_amount(totals['multiply_adds'])}",
     ]
     if totals["decoder_multiply_adds"]:
         lines.append(f"More to reconstruct it: {_amount(totals['decoder_multiply_adds'])}")

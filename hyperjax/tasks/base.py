@@ -12,7 +12,6 @@ import numpy as np
 
 from hyperjax import data
 from hyperjax.data.examples import REGRESSION
-from hyperjax.errors import UserError
 from hyperjax.models import classifier
 from hyperjax.models.classifier import Batch
 
@@ -264,7 +263,9 @@ class Task:
         sides = images.shape[1:-1] if self.targets.are_dense else ()
         wanted = (images.shape[0], *sides, self.num_outputs)
         if (found := getattr(outputs, "shape", type(outputs).__name__)) != wanted:
-            raise UserError(f"For {self.reads}, the logits must be {wanted}; got {found}.")
+            raise ValueError(
+                f"For {self.reads}, a model must return logits or values {wanted}; got {found}."
+            )
         return outputs
 
     def __init_subclass__(cls) -> None:

@@ -16,6 +16,7 @@ _SHARES = {
     "pixel_accuracy": "pixel accuracy",
 }
 _OTHERS = {"mae": "MAE", "rmse": "RMSE", "r2": "R²", "psnr": "PSNR", "examples": "images"}
+_SHORT = {"balanced_accuracy": "balanced", "top5_accuracy": "top-5"}
 _FORMATS = {"loss": "{:.4f}", "psnr": "{:.2f} dB", "examples": "{:,}", "pixels": "{:,}"}
 
 
@@ -42,7 +43,6 @@ def written(metric: str, value: float | None) -> str:
 
 def sentence(metrics: Iterable[str], figures: Mapping[str, Any]) -> str:
     """As in "Accuracy 91.20%, loss 0.2511"."""
-    return ", ".join(
-        f"{title(name) if index else heading(name)} {written(name, figures[name])}"
-        for index, name in enumerate(metrics)
-    )
+    first, *others = metrics
+    words = {first: heading(first)} | {name: _SHORT.get(name, title(name)) for name in others}
+    return ", ".join(f"{word} {written(name, figures[name])}" for name, word in words.items())

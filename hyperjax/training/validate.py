@@ -154,10 +154,10 @@ def _require_contract(
 
 
 def _passed_through(error: Exception, kind: type) -> bool:
-    """Whether it arose in a user's method of that class, or for lack of one."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    last = [owner for owner in owners if isinstance(owner, kind | nn.Module)][-1:]
-    return any(isinstance(owner, kind) for owner in last) and not isinstance(error, UserError)
+    """Whether it arose in a user's method of that class."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = (f for f in frames if not f.f_globals.get("__name__", "").startswith("hyperjax."))
+    return any(isinstance(frame.f_locals.get("self"), kind) for frame in own)
 
 
 def _failure(kind: type, when: str, error: Exception) -> UserError:

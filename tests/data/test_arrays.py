@@ -95,9 +95,11 @@ def test_other_channel_counts_are_kept_and_resized():
         ("images", "labels", "test_x", "test_y"),
     ],
 )
-def test_usual_keys_are_understood_and_others_left_alone(opened, keys):
-    extras = {"train_ids": np.arange(2), "notes": np.array([{}])}
-    assert_is_clean(opened(dict(zip(keys, changed().values(), strict=True)) | extras))
+def test_usual_keys_are_understood_and_others_refused(opened, keys):
+    arrays = dict(zip(keys, changed().values(), strict=True))
+    assert_is_clean(opened(arrays))
+    with refused("'train_ids', 'notes'"):
+        opened(arrays | {"train_ids": np.arange(2), "notes": np.array([{}])})
 
 
 def test_lists_and_object_arrays_work_in_memory():

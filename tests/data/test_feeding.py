@@ -23,9 +23,9 @@ def test_a_split_stays_on_the_device_if_the_steps_leave_room(
     card = types.SimpleNamespace(memory_stats=lambda: memory)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.setattr(split, "batches", lambda *given: passes.append(given) or from_host(*given))
-    feeder, rows = Feeder(split), batch_rows(np.arange(16)[::-1], 8)
+    feeder, rows = Feeder(split, split.preprocessing), batch_rows(np.arange(16)[::-1], 8)
     for _ in range(3):
         for step, raw in zip(rows, feeder.batches(rows), strict=True):
             np.testing.assert_array_equal(raw.images, split.images[step])
-            np.testing.assert_array_equal(raw.labels, split.labels[step])
+            np.testing.assert_array_equal(raw.targets, split.labels[step])
     assert len(passes) == passes_from_the_host

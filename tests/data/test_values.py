@@ -234,8 +234,9 @@ def test_a_table_lists_series_in_npy_files(tmp_path):
     transposed = open_dataset(table, dataclasses.replace(SERIES, layout="NCT"))
     np.testing.assert_array_equal(transposed.train.images, x.swapaxes(1, 2))
     np.save(tmp_path / "train5.npy", signed(3, 4)[0])
-    with refused("train5.npy", "3 steps"):
-        open_dataset(table, SERIES)
+    assert open_dataset(table, SERIES).train.lengths.tolist() == [4] * 5 + [3] + [4] * 3
+    with refused("train5.npy", "3 steps"):  # A run that began with one length keeps to it.
+        open_dataset(table, SERIES, preprocessing=transposed.preprocessing)
     np.save(tmp_path / "train5.npy", np.where(np.eye(4, k=2), np.nan, 0))
     with refused("train5.npy", "NaN", "[0, 2]"):
         open_dataset(table, SERIES)

@@ -8,7 +8,7 @@ import markdown
 import numpy as np
 import pytest
 
-from hyperjax.results.grid import plan
+from hyperjax.results.grid import Request, plan
 from tests.results.commands import TINY_RESNET, assert_refused, command
 
 MODELS = ("qphm18", "resnet18")
@@ -88,14 +88,14 @@ def test_a_new_key_extends_the_grid_and_a_run_that_diverges_spares_the_rest(grid
 def test_more_seeds_leave_only_those_to_do(grid, pets):
     fixed = {"epochs": 2, "data.source": str(pets)}
     fixed |= {"model.width": 4, "model.blocks": (1,), "model.method": "block"}
-    (variant,) = plan("quickstart", fixed, {"model.name": ["qphm18"]}, 3, grid.workdir)
+    (variant,) = plan(Request("quickstart", fixed), {"model.name": ["qphm18"]}, 3, grid.workdir)
     done = [(trial.config.seed, trial.is_finished()) for trial in variant.trials]
     assert done == [(0, True), (1, True), (2, False)]
 
 
 def test_any_values_get_folders_of_their_own_beneath_the_workdir(tmp_path):
     sources = ["../a/b", "../a:b", "猫", "犬", "x" * 200, "x" * 201]
-    variants = plan("quickstart", {}, {"data.source": sources}, 1, tmp_path)
+    variants = plan(Request("quickstart", {}), {"data.source": sources}, 1, tmp_path)
     folders = {variant.trials[0].folder.path.resolve() for variant in variants}
     assert len(folders) == len(sources)
     assert {folder.parents[1] for folder in folders} == {tmp_path}
@@ -131,7 +131,7 @@ def test_show_prints_stored_files_with_the_papers_figure(grid, tmp_path):
         ("[", "not a result"),
         ('{"format_version": 1}', "not a result"),
         ("[]", "not a result"),
-        ('{"format_version": 2}', "Upgrade"),
+        ('{"format_version": 3}', "Upgrade"),
     ],
 )
 def test_show_refuses_other_files(tmp_path, content, phrase):

@@ -113,11 +113,11 @@ def points(axes):
 
 
 def test_the_plot_has_mean_accuracy_against_parameters_and_both_times():
-    figure = plot.draw([STORED])
+    figure = plot.draw([comparison.migrated(STORED)])
     expected = [[(1000, 62.5), (3000, 25)], [(2, 62.5), (4, 25)], [(0.5, 62.5)]]
     assert list(map(points, figure.axes)) == expected
     assert [text.get_text() for text in figure.legends[0].texts] == ["_a$^$", "<b>"]
-    withheld = plot.draw([comparison.without_test(STORED)])
+    withheld = plot.draw([comparison.without_test(comparison.migrated(STORED))])
     assert points(withheld.axes[0]) == [(1000, 31.25), (3000, 12.5)]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -103,6 +104,13 @@ def test_every_export_gives_its_scores(run, tmp_path):
         sum(x.size for x in load_file(tmp_path / "real.safetensors").values())
         > run.trained.result["parameters"]
     )
+
+
+def test_a_stored_export_gives_the_result_that_it_records(run):
+    """These files are as releases wrote them."""
+    stored = hj.load(Path(__file__).with_name("stored") / f"version5_{run.task}.safetensors")
+    scored = stored.evaluate(run.arrays)  # It leaves out the examples that were trained on.
+    assert scored.metrics == pytest.approx({k: stored.result[k] for k in scored.metrics}, rel=1e-3)
 
 
 def test_eval_and_predict(run, tmp_path):

@@ -77,7 +77,7 @@ def test_a_changed_folder_gives_the_test_images_that_the_run_had(own, change, st
 
 def test_a_report_keeps_to_the_runs_own_splits(own, monkeypatch):
     (own.data / min(own.train)).unlink()
-    monkeypatch.setattr("hyperjax.results.report._CHARTS", {})
+    monkeypatch.setattr("hyperjax.training.curves.curves", lambda *_: {})
     scored = []
     monkeypatch.setattr(
         "hyperjax.results.mistakes.worst_mistakes", lambda e, _: scored.append(names(e.split)) or []

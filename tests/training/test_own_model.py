@@ -180,7 +180,7 @@ def test_a_fault_in_a_model_is_named_before_training(tmp_path, body, phrase):
 @pytest.mark.parametrize(
     ("model", "phrase"),
     [
-        ("gone.py:Net", "no model file"),
+        ("gone.py:Net", "no Python file"),
         ("tests.training.nets:Nett", "Net, Squares"),
         ("tests.training.gone:Net", "ModuleNotFoundError"),
         ("tests.training.nets:jax", "subclass of flax.linen.Module or flax.nnx.Module"),

@@ -153,8 +153,9 @@ def test_patience_ends_a_run_for_good(source, tmp_path, monkeypatch):
     scores, evaluate = iter([0.2, 0.1, 0.5, 0.5, 0.4]), loop.evaluate
 
     def scripted(*given):
-        monkeypatch.setattr(Evaluation, "balanced_accuracy", next(scores))
-        return evaluate(*given)
+        scored = evaluate(*given)
+        scored.metrics["balanced_accuracy"] = next(scores)
+        return scored
 
     monkeypatch.setattr(loop, "evaluate", scripted)
     flags = runs.own_flags(source, tmp_path, epochs=9, patience=2, class_weights="balanced")
