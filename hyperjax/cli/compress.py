@@ -68,19 +68,20 @@ def _rule(arguments: argparse.Namespace) -> tuple[int, str]:
 
 
 def _copy_keys(real: TrainedModel, n: int, algebra: str) -> dict[str, Any]:
-    """The keys that make the copy. A ResNet or a U-Net has its own, so its stem shrinks too."""
+    """The keys that make the copy. A ResNet has its own, with which its stem shrinks too."""
     model, any_model = real.model, {"phm": 0 if algebra else n, "algebra": algebra}
     if custom.is_custom(real.config["model"]["name"]):
         return any_model
     if isinstance(model, models.CapsuleNet):
         raise UserError("A capsule network has no such copy. Lower --config.model.width instead.")
-    if not isinstance(model, models.ResNet | models.UNet):
+    if isinstance(model, models.UNet):
+        raise UserError("A U-Net has no such copy. Train one with --config.model.conv instead.")
+    if not isinstance(model, models.ResNet):
         return any_model
-    name, widths = type(model).__name__, getattr(model, "widths", ())
     if model.n > 1:
-        raise UserError(f"This {name} is hypercomplex already. Give the work folder of a real one.")
-    if any(width % n for width in widths or [model.width]):
-        raise UserError(f"n={n} must divide the {name}'s width, {widths or model.width}.")
+        raise UserError("This ResNet is hypercomplex already. Give the work folder of a real one.")
+    if any(width % n for width in model.widths or [model.width]):
+        raise UserError(f"n={n} must divide the ResNet's width, {model.widths or model.width}.")
     return {"model.conv": algebra or "phm", "model.n": n}
 
 

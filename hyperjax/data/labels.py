@@ -68,7 +68,7 @@ def as_groups(given: ArrayLike, name: str) -> np.ndarray:
     values, positions = np.unique(as_labels(given, name).astype(str), return_inverse=True)
     if missing := [text for text in values.tolist() if _MISSING.fullmatch(text)]:
         raise UserError(f"{name} has the group {missing[0]!r}. Give every image a group.")
-    return np.array([_plain(text) for text in values.tolist()])[positions]
+    return np.array([_plain(text).rstrip(".") for text in values.tolist()])[positions]
 
 
 def one_hot_columns(labels: ArrayLike) -> int:

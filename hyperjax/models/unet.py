@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from hyperjax import initializers
 from hyperjax.checks import require_integer
 from hyperjax.functional.components import concatenate, lift_image
 from hyperjax.functional.norms import zero_masked
@@ -88,8 +87,9 @@ class UNet(Classifier):
 
         if self.skips:
             x = jnp.concatenate([x, images.astype(x.dtype)], -1)
+        # From zero, a denoiser first learns to pass its input on, and then to correct it.
         head = nn.Dense(
-            self.num_classes, kernel_init=initializers.glorot(), name="head", **numerics(self)
+            self.num_classes, kernel_init=nn.initializers.zeros, name="head", **numerics(self)
         )
         return head(x)
 

@@ -16,7 +16,7 @@ class Reconstruction(Task):
 
     Scores are images in the targets' own units, and pixels are clipped to black and white.
     ``psnr`` is the mean of the examples' own, in decibels. Its peak is white less black or, for
-    unscaled floats, the range of the training targets.
+    unscaled floats, the widest range of a channel in training.
 
     >>> hj.tasks.Reconstruction().metrics(np.array([0.01, 0.001]), None)
     {'psnr': 25.0}
@@ -51,8 +51,7 @@ class Reconstruction(Task):
 
     def keep(self, scores: jax.Array, truth: jax.Array) -> jax.Array:
         """Each example's mean squared error, in units of the peak."""
-        peak = (self._offset + self._scale).max() - self._offset.min()
-        return jnp.square((scores - truth) / peak).mean(range(1, truth.ndim))
+        return jnp.square((scores - truth) / self._scale.max()).mean(range(1, truth.ndim))
 
     def metrics(self, scores: np.ndarray, targets: np.ndarray) -> Figures:
         errors = np.maximum(scores.astype(np.float64), _LEAST_ERROR)

@@ -277,7 +277,7 @@ class Loop:
     def _tell_callbacks(self) -> None:
         """A tracker that fails costs no training: the epoch is saved first."""
         try:
-            with devices.all_or_none() if self.callbacks else contextlib.nullcontext():
+            with devices.all_or_none():
                 for callback in self.callbacks if devices.is_leader() else ():
                     callback(dict(self.history[-1]))
         except Exception:

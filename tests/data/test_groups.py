@@ -1,15 +1,20 @@
 """Groups stay in one split, and folds divide the data."""
 
 import itertools
+import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
+import hyperjax as hj
 from hyperjax import data
 from hyperjax.data import Options
 from hyperjax.training.config import parse_value
 from tests.data.refusals import refused
+from tests.training.test_trained import dark_and_light
 
 
 def patients(seed, count=400, groups=40):
@@ -108,6 +113,20 @@ def test_given_splits_that_share_a_group_are_refused():
     assert len(rows_of(given, group_column=parse_value("data.group_column", "None"))[-1]) == 100
 
 
+def test_groups_must_say_which_split_they_are_for():
+    x, y, groups = patients(0).values()
+    with refused("groups_train"):
+        rows_of({"x_train": x, "y_train": y, "groups": groups})
+
+
+def test_a_run_of_an_earlier_format_keeps_the_splits_that_it_drew_without_groups(tmp_path):
+    stored = Path(__file__).parents[1] / "training" / "stored" / "version4"
+    config = json.loads((stored / "run.json").read_text())["config"]
+    arrays = dark_and_light() | {"groups": np.arange(40) // 10, "mask": np.ones(40)}
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    assert hj.train(config, arrays, workdir=tmp_path).result == hj.load(stored).result
+
+
 @pytest.mark.parametrize(
     "groups", [np.arange(399), np.full(400, np.nan), ["a", ""] * 200, np.ones((400, 2))]
 )
@@ -120,7 +139,7 @@ def test_a_table_names_its_groups_in_any_case(tmp_path, caplog):
     arrays, lines = patients(0, 60, 6), ["file,class,Speaker"]
     for index, (image, label, group) in enumerate(zip(*arrays.values(), strict=True)):
         np.save(tmp_path / f"{index:02}.npy", image)
-        lines.append(f"{index:02}.npy,{label},{'sS'[index % 2]}{group}")
+        lines.append(f"{index:02}.npy,{label},{'sS'[index % 2]}{group}{'.' * (index == 5)}")
     (tmp_path / "table.csv").write_text("\n".join(lines))
     assert_apart(arrays["groups"], rows_of(tmp_path / "table.csv", group_column="speaker"))
     assert "group_column" not in caplog.text

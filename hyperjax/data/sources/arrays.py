@@ -50,9 +50,10 @@ from hyperjax.errors import UserError
 _CLASS_NAMES = "class_names"
 _ROLES = {
     **dict.fromkeys(["x", "image", "images", "data"], "images"),
-    **dict.fromkeys(["y", "label", "labels", "target", "targets", "mask", "masks"], "labels"),
-    **dict.fromkeys(["group", "groups"], "groups"),
+    **dict.fromkeys(["y", "label", "labels", "target", "targets"], "labels"),
 }
+_MASK_ROLES = dict.fromkeys(["mask", "masks"], "labels")
+_GROUP_ROLES = dict.fromkeys(["group", "groups"], "groups")
 _IDX_NAME = re.compile(
     r"(?s)(?P<prefix>.*)(?P<role>images|labels)[-._](idx\d[-._]\w+|ubyte)(\.gz)?", re.I
 )
@@ -156,7 +157,14 @@ def _require_equal_counts(name: object, pair: Pair) -> None:
 
 
 def from_mapping(arrays: Mapping[str, Any], name: str, options: Options, kind: str) -> Source:
-    keys, listed = _keys_by_split(arrays, name, kind != RECONSTRUCTION), arrays.get(_CLASS_NAMES)
+    known = _ROLES | _GROUP_ROLES | (_MASK_ROLES if kind == SEGMENTATION else {})
+    roles = {key: _role(key, known) for key in arrays if key != _CLASS_NAMES}
+    unused = "groups" if options.group_column is None else None
+    used = {key: role for key, role in roles.items() if role and role != unused}
+    keys, listed = (
+        _keys_by_split(used, arrays, name, kind != RECONSTRUCTION),
+        arrays.get(_CLASS_NAMES),
+    )
     pairs = {
         split: Pair(
             arrays[k["images"]], arrays.get(k.get("labels", "")), k["images"], k.get("labels", "")
@@ -177,14 +185,14 @@ def from_mapping(arrays: Mapping[str, Any], name: str, options: Options, kind: s
         source = _with_other_targets(name, pairs, names, options, kind)
     groups = {}
     for split, k in keys.items():
-        if "groups" in k and options.group_column is not None:
+        if "groups" in k:
             groups[split] = as_groups(arrays[k["groups"]], f"{k['groups']} in {name}")
             if len(groups[split]) != len(pairs[split].images):
                 raise UserError(
                     f"In {name}, {k['images']} has {len(pairs[split].images)} images but "
                     f"{k['groups']} has {len(groups[split])} entries. Give one for each image."
                 )
-    unknown = tuple(key for key in arrays if key != _CLASS_NAMES and not _role(key))
+    unknown = tuple(key for key, role in roles.items() if not role)
     return dataclasses.replace(source.with_parts(groups=groups), unknown_keys=unknown)
 
 
@@ -269,26 +277,30 @@ class Archive(Mapping[str, np.ndarray]):
 def read_examples(path: Path) -> dict[str, np.ndarray]:
     """The arrays of examples in an ``.npz`` file, which need no labels."""
     archive = Archive(path, str(path))
-    if found := {key: archive[key] for key in archive if _role(key) == "images"}:
+    if found := {key: archive[key] for key in archive if _role(key, _ROLES) == "images"}:
         return found
     raise UserError(f"{path} holds {some(archive, 8) or 'nothing'}. Save the examples as x.")
 
 
-def _role(key: str) -> str | None:
+def _role(key: str, roles: Mapping[str, str]) -> str | None:
     words = [word for word in re.split(r"[\W_]+", str(key).lower()) if not split_named(word)]
-    return _ROLES.get(words[0]) if len(words) == 1 else None
+    return roles.get(words[0]) if len(words) == 1 else None
 
 
-def _keys_by_split(keys: Iterable[str], name: str, needs_labels: bool) -> dict[str, dict[str, str]]:
-    """For each split, the keys of its images, its labels and any groups."""
+def _keys_by_split(
+    used: Mapping[str, str], keys: Iterable[str], name: str, needs_labels: bool
+) -> dict[str, dict[str, str]]:
+    """For each split, the keys of its images, labels and any groups. ``used`` gives their roles."""
     found: dict[str | None, dict[str, str]] = {}
-    for key in keys:
-        if role := _role(key):
-            other = found.setdefault(split_named(key), {}).setdefault(role, key)
-            if other != key:
-                raise UserError(
-                    f"It is ambiguous whether {other} or {key} holds the {role} of {name}."
-                )
+    for key, role in used.items():
+        if (other := found.setdefault(split_named(key), {}).setdefault(role, key)) != key:
+            raise UserError(f"It is ambiguous whether {other} or {key} holds the {role} of {name}.")
+    for roles in found.values():
+        if roles.keys() == {"groups"} and len(found) > 1:
+            raise UserError(
+                f"It is ambiguous which images of {name} {roles['groups']} is for. Name it as they "
+                "are named: groups beside x, and groups_train beside x_train."
+            )
     if None in found and TRAIN in found:
         raise UserError(
             f"It is ambiguous whether to train on {some(found[None].values())} or on "
