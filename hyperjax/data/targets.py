@@ -153,13 +153,6 @@ def as_values(given: Any, name: str) -> np.ndarray:
     return array.astype(np.float32)
 
 
-def standardising(training: np.ndarray) -> Targets:
-    """A constant has no deviation to divide by."""
-    values = training.astype(np.float64)
-    deviations = np.where(np.ptp(values, axis=0) > 0, values.std(0), 1)
-    return Targets(REGRESSION, tuple(values.mean(0).tolist()), tuple(deviations.tolist()))
-
-
 def require_kind(source: Source, wanted: str) -> None:
     """Any source serves an autoencoder, which leaves its labels aside."""
     if source.kind != wanted and wanted != RECONSTRUCTION:

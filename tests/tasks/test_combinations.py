@@ -10,7 +10,7 @@ import pytest
 import hyperjax as hj
 from hyperjax.testing import assert_close
 from tests.results.commands import command
-from tests.tasks.problems import RECIPE, RESNET, SERIES, UNET, blobs, problem, tones
+from tests.tasks.problems import RECIPE, RESNET, SERIES, UNET, blobs, problem
 
 pytestmark = pytest.mark.slow
 

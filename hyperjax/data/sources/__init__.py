@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from hyperjax.data.examples import CLASSIFICATION, RECONSTRUCTION, Source
 from hyperjax.data.files import existing, is_image, is_recording, log, only_images, some, walk
 from hyperjax.data.options import DEFAULTS, Options, is_series
-from hyperjax.data.sources import arrays, folders, table, tfds
+from hyperjax.data.sources import arrays, folders, idx, mat, table, tfds
 from hyperjax.errors import UserError
 
 SourceLike = str | os.PathLike[str] | Mapping[str, ArrayLike]
@@ -46,20 +46,20 @@ def _read_file(path: Path, name: str, options: Options, kind: str) -> Source:
         return arrays.from_mapping(arrays.Archive(path, name), name, options, kind)
     if table.is_table(path.name):
         return table.read_table(path, name, options, kind)
-    if arrays.is_mat(path.name):
-        return arrays.read_mat(path.parent, [path.name], name, options)
-    if arrays.is_idx(path.name):
-        return arrays.read_idx_pair(path, name, options)
+    if mat.is_mat(path.name):
+        return mat.read_mat(path.parent, [path.name], name, options)
+    if idx.is_idx(path.name):
+        return idx.read_idx_pair(path, name, options)
     raise UserError(f"{path} is not a data set. If it is an archive, unpack it.\n{_KINDS}")
 
 
 def _read_folder(path: Path, name: str, options: Options, kind: str) -> Source:
     files = list(walk(path))
-    if found := list(filter(arrays.is_idx, files)):
-        return arrays.read_idx(path, found, name, options)
+    if found := list(filter(idx.is_idx, files)):
+        return idx.read_idx(path, found, name, options)
     has_class_folders = any("/" in file and is_image(file) for file in files)
-    if not has_class_folders and (found := list(filter(arrays.is_mat, files))):
-        return arrays.read_mat(path, found, name, options)
+    if not has_class_folders and (found := list(filter(mat.is_mat, files))):
+        return mat.read_mat(path, found, name, options)
     # A table inside a folder is never read unasked: the folder may have classes of its own.
     advice = ""
     if tables := sorted(filter(table.is_table, files), key=lambda file: file.count("/")):

@@ -1,9 +1,7 @@
-"""Sources that hold a whole split in one array: mappings, and .npz, IDX and .mat files."""
+"""Sources that hold a whole split in one array: mappings and .npz files."""
 
 import dataclasses
-import gzip
 import re
-import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +14,6 @@ from hyperjax.data import targets
 from hyperjax.data.arrays import (
     as_batch,
     channels_last,
-    check_declared_size,
     layout_of,
     read_array,
     report_rounding,
@@ -54,12 +51,6 @@ _ROLES = {
 }
 _MASK_ROLES = dict.fromkeys(["mask", "masks"], "labels")
 _GROUP_ROLES = dict.fromkeys(["group", "groups"], "groups")
-_IDX_NAME = re.compile(
-    r"(?s)(?P<prefix>.*)(?P<role>images|labels)[-._](idx\d[-._]\w+|ubyte)(\.gz)?", re.I
-)
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_HDF5_VERSION = 2
-_AFFNIST, _AFFNIST_IMAGES, _AFFNIST_LABELS, _AFFNIST_SIDE = "affNISTdata", 2, 5, 40
 
 
 class Pair(NamedTuple):
@@ -81,7 +72,7 @@ def from_pairs(
             _as_images(pair.images, pair.images_name, name, options)[0],
             _classes(pair, name),
         )
-        _require_equal_counts(name, pair._replace(labels=labels))
+        require_equal_counts(name, pair._replace(labels=labels))
         splits[split] = images, labels
     source = labelled_source(name, splits, options, listed)
     columns = {p.labels_name: n for p in pairs.values() if (n := one_hot_columns(p.labels))}
@@ -147,7 +138,7 @@ def require_emnist_layout(name: str, options: Options) -> None:
         )
 
 
-def _require_equal_counts(name: object, pair: Pair) -> None:
+def require_equal_counts(name: object, pair: Pair) -> None:
     images, labels = len(pair.images), len(pair.labels)
     if images != labels:
         raise UserError(
@@ -218,7 +209,7 @@ def _with_other_targets(
         images, layout = _as_images(pair.images, pair.images_name, name, options)
         read = None if pair.labels is None else _as_targets(pair, name, layout, options, kind)
         if read is not None:
-            _require_equal_counts(name, pair)
+            require_equal_counts(name, pair)
         if isinstance(read, np.ndarray):
             widths[pair.labels_name] = read.shape[1]
         splits[split] = images, len(pair.images), read
@@ -316,133 +307,3 @@ def _keys_by_split(
             + (" An autoencoder, --config.task=reconstruction, needs no labels." * is_unlabelled)
         )
     return {split or TRAIN: roles for split, roles in found.items()}
-
-
-def is_idx(file: str) -> bool:
-    return _IDX_NAME.fullmatch(file) is not None
-
-
-def read_idx(folder: Path, files: list[str], name: str, options: Options) -> Source:
-    """The source made of those IDX ``files`` that lie nearest to ``folder``."""
-    depth = min(file.count("/") for file in files)
-    pairs: dict[str, Pair] = {}
-    for prefix, roles in _by_prefix([file for file in files if file.count("/") == depth]).items():
-        for role in {"images", "labels"} - roles.keys():
-            raise UserError(f"{folder / roles.popitem()[1]} has no IDX file of {role} beside it.")
-        images, labels = roles["images"], roles["labels"]
-        split = split_named(prefix.rpartition("/")[2]) or split_named(prefix) or TRAIN
-        if split in pairs:
-            raise UserError(
-                f"It is ambiguous whether {pairs[split].images_name} or {images} is the {split} "
-                f"split of {name}. Keep each data set in a folder of its own."
-            )
-        pairs[split] = Pair(
-            _read_idx_file(folder / images), _read_idx_file(folder / labels), images, labels
-        )
-    if any("emnist" in pair.images_name.lower() for pair in pairs.values()):
-        require_emnist_layout(name, options)
-    return from_pairs(name, pairs, options)
-
-
-def read_idx_pair(path: Path, name: str, options: Options) -> Source:
-    """The source made of one IDX file and its partner."""
-    groups = _by_prefix(sorted(file.name for file in path.parent.iterdir()))
-    (prefix,) = _by_prefix([path.name])
-    return read_idx(path.parent, list(groups[prefix].values()), name, options)
-
-
-def _by_prefix(files: list[str]) -> dict[str, dict[str, str]]:
-    """Images and labels that belong together. Of a file and its gzipped twin, the first counts."""
-    groups: dict[str, dict[str, str]] = {}
-    for match in filter(None, map(_IDX_NAME.fullmatch, files)):
-        groups.setdefault(match["prefix"], {}).setdefault(match["role"].lower(), match.string)
-    return groups
-
-
-def _read_idx_file(path: Path) -> np.ndarray:
-    open_file = gzip.open if path.suffix.lower() == ".gz" else open
-    with reading(path, "an IDX file"), open_file(path, "rb") as file:
-        zeros, kind, rank = struct.unpack(">HBB", file.read(4))
-        if zeros or kind not in _IDX_TYPES:
-            raise UserError(f"{path} is not an IDX file. If it is gzipped, end its name in .gz.")
-        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-        size = check_declared_size(path, shape, _IDX_TYPES[kind])
-        content = bytearray()
-        # In pieces, so that memory goes only to bytes that are really there.
-        while len(content) <= size and (piece := file.read(2**24)):
-            content += piece
-    if len(content) != size:
-        fault = "is cut off: it is too short" if len(content) < size else "is too long"
-        raise UserError(f"{path} {fault} for its shape {shape}. Copy or download it again.")
-    return np.frombuffer(content, _IDX_TYPES[kind]).reshape(shape)
-
-
-def is_mat(file: str) -> bool:
-    return file.lower().endswith(".mat")
-
-
-def read_mat(folder: Path, files: list[str], name: str, options: Options) -> Source:
-    """The source made of ``files``. Those in one folder of batches are joined."""
-    pairs = {}
-    for split, (origin, members) in _by_split(files, name).items():
-        images, labels = zip(*(_read_mat_file(folder / file) for file in members), strict=True)
-        if len({batch.shape[1:] for batch in images}) > 1:
-            raise UserError(f"The .mat files of {name} hold images of different sizes. Part them.")
-        origin = origin if len(members) > 1 else members[0]
-        pairs[split] = Pair(np.concatenate(images), np.concatenate(labels), origin, origin)
-    fixed = dataclasses.replace(options, first_label=0, layout="NHWC")
-    return from_pairs(name, pairs, fixed, list(range(10)))
-
-
-def _by_split(files: list[str], name: str) -> dict[str, tuple[str, list[str]]]:
-    """For each split, the file or folder that is named after it, and the files in that."""
-    groups: dict[str, tuple[str, list[str]]] = {}
-    ignored = []
-    for file in files:
-        for place in (Path(file), *Path(file).parents):
-            if split := split_named(place.name):
-                origin, members = groups.setdefault(split, (str(place), []))
-                if origin != str(place):
-                    raise UserError(
-                        f"It is ambiguous whether {origin} or {place} is the {split} split of "
-                        f"{name}. Give one of them as the source, or move the other."
-                    )
-                members.append(file)
-                break
-        else:
-            ignored.append(file)
-    if groups and ignored:
-        log.info("Ignored in %s, as in no split: %s.", name, some(ignored))
-    return groups or {TRAIN: (name, files)}
-
-
-def _read_mat_file(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    from scipy import io
-
-    with reading(path, "a .mat file of SVHN or affNIST"):
-        if io.matlab.matfile_version(str(path))[0] == _HDF5_VERSION:
-            raise UserError(
-                f"{path} is a MATLAB v7.3 file, which is not read. Save it again in MATLAB with "
-                "save(..., '-v7'), or as an .npz file."
-            )
-        shapes = {key: shape for key, shape, _ in io.whosmat(str(path))}
-        for key, shape in shapes.items():
-            check_declared_size(f"{key} in {path}", shape, np.uint8)
-        arrays = io.loadmat(str(path))
-        if _AFFNIST in shapes:
-            fields = arrays[_AFFNIST][0][0]
-            columns, labels = fields[_AFFNIST_IMAGES], fields[_AFFNIST_LABELS]
-            images = columns.T.reshape(columns.shape[1], _AFFNIST_SIDE, _AFFNIST_SIDE, 1)
-        elif {"X", "y"} <= shapes.keys() and len(shapes["X"]) == 4:
-            images = np.moveaxis(arrays["X"], 3, 0)
-            labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # SVHN calls the digit zero 10.
-        else:
-            raise UserError(
-                f"{path} holds {some(shapes) or 'nothing'}, not SVHN's X and y or affNIST's "
-                f"{_AFFNIST}. Save other arrays as an .npz file."
-            )
-    images, labels = as_batch(images, str(path)), as_labels(labels, str(path))
-    _require_equal_counts(path, Pair(images, labels, "the array of images", "that of labels"))
-    if not np.isin(labels, range(10)).all():
-        raise UserError(f"{path} has labels that are not digits. Save it as an .npz file instead.")
-    return images, labels
