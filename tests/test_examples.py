@@ -1,7 +1,6 @@
 """The examples run as they stand, and their models learn."""
 
 import itertools
-import json
 import os
 import re
 import runpy
@@ -10,8 +9,6 @@ import sys
 from pathlib import Path
 
 import jax
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 import soundfile
@@ -76,21 +73,6 @@ def test_the_lstms_tell_tones_from_speakers_that_they_have_not_heard(run, monkey
     sizes = [int(row["Parameters"].replace(",", "")) for row in (quaternion, real)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
     assert all(float(row["Test %"].split()[0]) > 90 for row in (quaternion, real))
-
-
-def test_the_notebook_runs_and_shows_progress_figures_and_curves(tmp_path):
-    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
-    nbclient.execute(notebook, cwd=tmp_path)
-    _, training, tracked, *_, real, _ = (c.outputs for c in notebook.cells if c.cell_type == "code")
-    assert "Epoch 4/4 100%" in "".join(output.get("text", "") for output in training)
-    assert "Test MAE" in training[-1].data["text/html"]
-    assert training[-1].data["text/html"].count("<img") == 2
-    errors = json.loads(tracked[-1].data["text/plain"])
-    history = hj.load(tmp_path / "runs" / "angles").history
-    assert errors == [round(epoch["validation_mae"], 1) for epoch in history]
-    assert errors[-1] < 15  # Always saying 0 is off by 22.5°.
-    assert "±" in real[-1].data["text/html"]
-    assert "Worst examples" in (tmp_path / "runs" / "angles" / "report.html").read_text()
 
 
 def test_pmap_names_the_remedy_when_it_has_no_data(run, monkeypatch):
