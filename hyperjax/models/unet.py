@@ -16,6 +16,9 @@ from hyperjax.models.classifier import Classifier
 from hyperjax.models.conv_norm import ModuleFactory, conv_norm_of, require_images_or_series
 from hyperjax.ops.sharding import whole_after
 
+# Small, so that a denoiser soon learns to pass its input on. At zero, masks are slow to start.
+_HEAD_INIT = nn.initializers.variance_scaling(0.1, "fan_in", "normal")
+
 
 class _Stage(nn.Module):
     """Two 3×3 layers."""
@@ -87,10 +90,7 @@ class UNet(Classifier):
 
         if self.skips:
             x = jnp.concatenate([x, images.astype(x.dtype)], -1)
-        # From zero, a denoiser first learns to pass its input on, and then to correct it.
-        head = nn.Dense(
-            self.num_classes, kernel_init=nn.initializers.zeros, name="head", **numerics(self)
-        )
+        head = nn.Dense(self.num_classes, kernel_init=_HEAD_INIT, name="head", **numerics(self))
         return head(x)
 
 

@@ -264,7 +264,8 @@ class Task:
         wanted = (images.shape[0], *sides, self.num_outputs)
         if (found := getattr(outputs, "shape", type(outputs).__name__)) != wanted:
             raise ValueError(
-                f"For {self.reads}, a model must return logits or values {wanted}; got {found}."
+                f"For {self.reads}, a model must return logits or values. They must be "
+                f"{wanted}; got {found}."
             )
         return outputs
 

@@ -354,7 +354,7 @@ def _fit(
         first = _rewind(folder)
     else:
         _announce_skipped(config, run.preprocessing.shape, run.task.num_outputs)
-        first = transfer.starting_weights(config, run.preprocessing.shape, run.task)
+        first = transfer.starting_weights(config, run.preprocessing.shape, run.class_names)
         if config.init_from and run.inherited:
             log.info("Its preprocessing carries over, but for the data keys that are set.")
 

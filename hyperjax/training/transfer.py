@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from hyperjax.data.examples import CLASSIFICATION
 from hyperjax.errors import UserError
 from hyperjax.layers.spec import Shape
 from hyperjax.models import custom
-from hyperjax.tasks import Task
 from hyperjax.training.checkpoints import checksum_of
 from hyperjax.training.config import Config
 from hyperjax.training.steps import Teacher
@@ -114,17 +113,18 @@ def _carried_over(then: Preprocessing, given: data.Options) -> dict[str, Any]:
     return options
 
 
-def starting_weights(config: Config, shape: Shape, task: Task) -> dict[str, Any]:
+def starting_weights(config: Config, shape: Shape, class_names: Sequence[str]) -> dict[str, Any]:
     """The part of the model's variables that ``init_from`` gives. The log says which that is."""
     if not (name := config.init_from):
         return {}
-    origin, model = Origin.find(name), config.build_model(task.num_outputs)
+    outputs = config.bare_task().fitted(class_names).num_outputs
+    origin, model = Origin.find(name), config.build_model(outputs)
     if origin.zero_first and "zero_first" not in config.model.options:  # No shape shows it.
         raise UserError(f"The weights of {name} need --config.model.zero_first=True.")
 
     wanted, stored = flatten_dict(variable_shapes(model, shape)), origin.variables(name, model)
-    head = _head_modules(config, shape, task.num_outputs, wanted)
-    class_names, old_names = task.class_names, origin.class_names
+    head = _head_modules(config, shape, outputs, wanted)
+    old_names = origin.class_names
     has_new_classes = old_names not in (None, tuple(class_names))
     if old_names and has_new_classes and sorted(old_names) == sorted(class_names):
         reordered = _reordered_head(stored, head, [old_names.index(each) for each in class_names])

@@ -154,6 +154,12 @@ ONLY_REAL = {
         "b, h, w, 2",
         lambda f, x: f(x, True),
     ),
+    "UNet": Entry(
+        hj.models.create("unet", 2, conv="quaternion", width=4, depth=1),
+        (2, 5, 6, 2),
+        "b, 5, 6, 2",
+        lambda f, x: f(x, True),
+    ),
     "CapsuleNet": Entry(
         hj.models.create("qcn", 2, width=2),
         (2, 10, 10, 2),

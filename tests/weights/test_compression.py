@@ -111,7 +111,7 @@ def test_the_copy_of_an_nnx_model_starts_from_the_real_ones_weights(tmp_path):
     real |= {f"{name}/bias": np.ones(2 * shape[-1], "f") for name, shape in shapes.items()}
     np.savez(tmp_path / "real.npz", **real)
     settings = resolve({"phm": 2, "init_from": tmp_path / "real.npz"}, model=NNXNet)
-    variables = transfer.starting_weights(settings, (3, 2, 2), settings.task_for(2))
+    variables = transfer.starting_weights(settings, (3, 2, 2), "ab")
     with_rules = [place[1] for place in flatten_dict(variables) if place[-1] == "rule"]
     assert sorted(with_rules) == ["body", "hidden"]
     y = x = random_like(np.zeros((2, 3, 2, 2), "f"))
