@@ -1,7 +1,5 @@
 """A report's pictures, each as a ``data:`` URL that the page holds within itself."""
 
-import io
-
 import jax
 import numpy as np
 from matplotlib import colormaps
@@ -10,7 +8,7 @@ from PIL import Image
 
 from hyperjax.training import curves
 from hyperjax.training.evaluation import Evaluation
-from hyperjax.training.sheets import as_image
+from hyperjax.training.sheets import as_image, png_bytes
 from hyperjax.training.trained import TrainedModel
 
 NUDGES = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
@@ -18,9 +16,7 @@ _LARGEST_SIDE = 128
 
 
 def data_url(picture: Image.Image) -> str:
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return curves.data_url("image/png", file.getvalue())
+    return curves.data_url("image/png", png_bytes(picture))
 
 
 def thumbnail(pixels: np.ndarray) -> str:

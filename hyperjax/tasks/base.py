@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hyperjax import data
-from hyperjax.data.examples import REGRESSION
+from hyperjax.data.examples import REGRESSION, SEGMENTATION
 from hyperjax.models import classifier
 from hyperjax.models.classifier import Batch
 
@@ -95,6 +95,9 @@ class Task:
         self, keys: jax.Array, inputs: jax.Array, targets: jax.Array, options: data.Options
     ) -> tuple[jax.Array, jax.Array]:
         """`data.augment` of the inputs, and the stored targets that then hold."""
+        if self.targets.are_dense:
+            are_masks = self.reads == SEGMENTATION
+            targets = data.augment_targets(keys, targets, options, are_masks=are_masks)
         return data.augment(keys, inputs, options), targets
 
     def encode(self, targets: jax.Array) -> jax.Array:
@@ -160,6 +163,11 @@ class Task:
     def caution(self, scores: np.ndarray, targets: np.ndarray) -> str:
         """A warning if a constant would do about as well, or else empty."""
         return ""
+
+    @property
+    def declared(self) -> tuple[str, ...]:
+        """The metrics that every evaluation has, and that can choose the best epoch."""
+        return tuple(dict.fromkeys([*self.minimise, *self.maximise, "loss"]))
 
     @property
     def shown(self) -> tuple[str, ...]:

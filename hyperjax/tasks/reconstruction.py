@@ -27,12 +27,6 @@ class Reconstruction(Task):
     monitor = "psnr"
     gives = "images in the targets' own units, not rounded"
 
-    def augment(
-        self, keys: jax.Array, inputs: jax.Array, targets: jax.Array, options: data.Options
-    ) -> tuple[jax.Array, jax.Array]:
-        moved = data.augment_targets(keys, targets, options, are_masks=False)
-        return data.augment(keys, inputs, options), moved
-
     def encode(self, targets: jax.Array) -> jax.Array:
         if self._are_pixels:
             return targets.astype(jnp.float32) / 255

@@ -33,12 +33,6 @@ class Segmentation(Task):
     gives = "for each pixel, a probability for each of class_names"
     recipe_keys = ("class_weights", "label_smoothing")
 
-    def augment(
-        self, keys: jax.Array, inputs: jax.Array, targets: jax.Array, options: data.Options
-    ) -> tuple[jax.Array, jax.Array]:
-        moved = data.augment_targets(keys, targets, options, are_masks=True)
-        return data.augment(keys, inputs, options), moved
-
     def encode(self, targets: jax.Array) -> jax.Array:
         """One-hot pixels. An ignored one is all zeros."""
         return jnp.float32(targets == np.arange(1, 1 + len(self.class_names), dtype=np.uint8))

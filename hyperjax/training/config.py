@@ -276,11 +276,9 @@ class Config(schema.Section):
         if used := [k for k in _RECIPE_KEYS if getattr(self, k) and k not in task.recipe_keys]:
             flags = " ".join(f"--config.{key}={getattr(Config, key)}" for key in used)
             raise UserError(f"{' and '.join(used)} cannot apply to {name}. Set {flags}")
-        known = list(dict.fromkeys([*task.minimise, *task.maximise, "loss"]))
-        if (monitor := self.monitor or task.monitor) not in known:
-            raise UserError(
-                f"--config.monitor must be {' or '.join(known)} for {name}; got {monitor!r}."
-            )
+        if (monitor := self.monitor or task.monitor) not in task.declared:
+            known = " or ".join(task.declared)
+            raise UserError(f"--config.monitor must be {known} for {name}; got {monitor!r}.")
 
     def build_model(self, num_classes: int) -> nn.Module:
         model, conversion = self.base_model(num_classes), self.conversion(num_classes)

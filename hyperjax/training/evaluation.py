@@ -49,7 +49,7 @@ class Evaluation:
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """The task's figures and the loss. One that is over no examples, or not finite, is None."""
-        names = (*self.task.minimise, *self.task.maximise, "loss")
+        names = self.task.declared
         if not len(self.losses):
             return dict.fromkeys(names)
         found = self.task.metrics(self.scores, self.split.targets) | {"loss": self.loss}

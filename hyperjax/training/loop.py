@@ -88,7 +88,6 @@ class Loop:
         self.validation = dataset.validation and devices.Feeder(
             dataset.validation, run.preprocessing
         )
-        self.preprocessing = run.preprocessing
 
         self.epoch_steps = epoch_steps(config, dataset)
         self.total_steps = config.epochs * self.epoch_steps
@@ -262,7 +261,7 @@ class Loop:
         state, size = self.state, self.config.microbatch_size
         variables = steps.evaluation_variables(state.variables, state.optimiser, state.average)
         scored = evaluate(
-            self.learner.model, variables, self.preprocessing, self.task, feeder, size
+            self.learner.model, variables, self.learner.preprocessing, self.task, feeder, size
         )
         if not math.isfinite(scored.loss):
             raise self._divergence(f"The validation loss is {scored.loss} at step {self.step}")

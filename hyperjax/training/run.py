@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import logging
 import math
 import os
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from PIL import Image
 
 from hyperjax import data
 from hyperjax.data import TEST, VALIDATION
@@ -31,6 +29,7 @@ from hyperjax.training.checkpoints import Checkpoint, History
 from hyperjax.training.config import PARENT_KEYS, Config, ConfigLike, TaskLike
 from hyperjax.training.leakage import Lineage, Manifest, Selection
 from hyperjax.training.optimisation import OptimiserLike, require_usable
+from hyperjax.training.sheets import png_bytes
 from hyperjax.training.trained import TrainedModel, illustrator, opened, score, score_unseen
 from hyperjax.training.validate import parameter_count, require_trainable, require_unmixed
 from hyperjax.training.workdir import LINEAGE, MANIFEST, Run, WorkFolder
@@ -448,15 +447,10 @@ def _finish(folder: WorkFolder, run: Run, history: History, test: Selection) -> 
         "images_per_second": statistics.median(epoch["images_per_second"] for epoch in history),
     }
     if devices.is_leader():
-        folder.write_pictures({name: _png(sheet) for name, sheet in pictures.items()}, history[-1])
+        files = {name: png_bytes(sheet) for name, sheet in pictures.items()}
+        folder.write_pictures(files, history[-1])
         folder.write_result(trained.result)
     return trained
-
-
-def _png(picture: Image.Image) -> bytes:
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return file.getvalue()
 
 
 def _advice(config: Config) -> str:

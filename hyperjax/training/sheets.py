@@ -1,6 +1,7 @@
 """Examples to look at, beside their targets and what a model makes of them."""
 
 import dataclasses
+import io
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -61,10 +62,9 @@ class Illustrator:
             sheets["predictions"] = _sheet([each[1:] for each in self.shown(split, spread(3))])
         if classifier.brings(self.model, "pictures"):
             unscaled = dataclasses.replace(self.preprocessing, dtype="float32", value_ranges=())
-            inputs = pictures_of(split, spread(2), self.preprocessing)
-            for name, drawn in jax.device_get(
-                draw(self.variables, self._raw(split, spread(2)))
-            ).items():
+            rows = spread(2)
+            inputs, raw = pictures_of(split, rows, self.preprocessing), self._raw(split, rows)
+            for name, drawn in jax.device_get(draw(self.variables, raw)).items():
                 own = [as_picture(pixels, unscaled) for pixels in drawn]
                 sheets[name] = _sheet(list(zip(inputs, own, strict=True)))
         return sheets
@@ -84,6 +84,12 @@ def pictures_of(split: Split, rows: np.ndarray, preprocessing: Preprocessing) ->
 def as_image(pixels: np.ndarray) -> Image.Image:
     """The first three channels of uint8 ``(height, width, channels)``, or else the first."""
     return Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
+
+
+def png_bytes(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
 
 
 def _sheet(examples: list[Any]) -> Image.Image:

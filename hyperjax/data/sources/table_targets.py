@@ -65,10 +65,15 @@ class TargetColumns:
     def given(self) -> str:
         return getattr(self.options, self.key)
 
+    @property
+    def _single_key(self) -> str:
+        return "class_column" if self.kind == CLASSIFICATION else self.key
+
     def single(self) -> Column | None:
         """The one column that holds them, if a key or a plain heading tells of one."""
-        key = "class_column" if self.kind == CLASSIFICATION else self.key
-        return find_column(self.path, self.columns, key, self.given, _HEADINGS[self.kind])
+        return find_column(
+            self.path, self.columns, self._single_key, self.given, _HEADINGS[self.kind]
+        )
 
     def read(self, others: list[Column]) -> Found:
         """``others`` are the columns that hold no files, splits or groups."""
@@ -200,8 +205,9 @@ class TargetColumns:
         return Found(column.cells)
 
     def _absent(self, others: list[Column]) -> UserError:
-        key = "class_column" if self.kind == CLASSIFICATION else self.key
-        error = no_such_column(self.path, self.columns, key, self.given, _HEADINGS[self.kind])
+        error = no_such_column(
+            self.path, self.columns, self._single_key, self.given, _HEADINGS[self.kind]
+        )
         suited = self.kind if self.given else _suited([c for c in others if c.heading])
         return UserError(f"{error}{other_task(suited, self.kind)}")
 
