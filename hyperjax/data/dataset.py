@@ -95,7 +95,7 @@ def open_dataset(
     opened = _training_source(source, options, targets.kind, is_new)
     options = options.for_recordings() if opened.has_recordings else options
     tests_itself = options.test_source.removeprefix(affnist.PREFIX) in ("", opened.name)
-    divided = _divided(opened, options, targets.kind, tests_itself)
+    divided = _divided(opened, options, targets.kind, tests_itself, is_new)
     splits, found = _surveyed(divided, targets, options)
 
     if preprocessing is None:
@@ -136,6 +136,13 @@ def _training_source(source: SourceLike, options: Options, kind: str, is_new: bo
     if is_new:
         opened.require_known_keys()
         labels.require_keys_apply(opened, options)
+        if opened.likely_groups and options.group_column == "":
+            raise UserError(
+                f"{opened.name} has a column {opened.likely_groups!r}. Scores would be too good if "
+                "one of those were in two splits.\nTo keep each in one, set "
+                "--config.data.group_column to that heading. To leave the column aside, set "
+                "--config.data.group_column=None."
+            )
     if options.group_column and any(e.groups is None for e in opened.splits.values()):
         raise UserError(
             f"--config.data.group_column is {options.group_column!r}, but {opened.name} is no "
@@ -149,10 +156,14 @@ def _training_source(source: SourceLike, options: Options, kind: str, is_new: bo
     return opened
 
 
-def _divided(opened: Source, options: Options, kind: str, tests_itself: bool) -> Splits:
+def _divided(
+    opened: Source, options: Options, kind: str, tests_itself: bool, is_new: bool
+) -> Splits:
     splits = three_splits(opened, options, needs_test=tests_itself)
     if not tests_itself:
-        splits[TEST] = _examples_to_score(options.test_source, opened.class_names, options, kind)
+        splits[TEST] = _examples_to_score(
+            options.test_source, opened.class_names, options, kind, is_new=is_new
+        )
     if 0 < (n := options.test_limit) < len(test := splits[TEST]):
         splits[TEST] = test.take(np.arange(n), f"the first {n:,} images of {test.description}")
     require_groups_apart(splits)

@@ -97,6 +97,8 @@ class Source:
     """Where else the classes may be, should these not do."""
     kind: str = CLASSIFICATION
     unknown_keys: tuple[str, ...] = ()
+    likely_groups: str = ""
+    """The heading of a table's column that seems to hold groups, though no key names it."""
 
     @property
     def has_recordings(self) -> bool:

@@ -135,6 +135,13 @@ def test_every_example_needs_a_group(groups):
         rows_of(patients(0) | {"groups": groups})
 
 
+def test_a_test_source_with_an_unknown_key_is_refused(tmp_path):
+    x, y, groups = patients(0).values()
+    np.savez(tmp_path / "test.npz", x=x, y=y, patients=groups)
+    with refused("unknown key", "'patients'"):
+        rows_of(patients(1), test_source=str(tmp_path / "test.npz"))
+
+
 def test_a_table_names_its_groups_in_any_case(tmp_path, caplog):
     arrays, lines = patients(0, 60, 6), ["file,class,Speaker"]
     for index, (image, label, group) in enumerate(zip(*arrays.values(), strict=True)):
@@ -143,7 +150,15 @@ def test_a_table_names_its_groups_in_any_case(tmp_path, caplog):
     (tmp_path / "table.csv").write_text("\n".join(lines))
     assert_apart(arrays["groups"], rows_of(tmp_path / "table.csv", group_column="speaker"))
     assert "group_column" not in caplog.text
-    rows_of(tmp_path / "table.csv")
-    assert "group_column" in caplog.text
+    with refused("'Speaker'", "group_column=None"):
+        rows_of(tmp_path / "table.csv")
+    assert sum(map(len, rows_of(tmp_path / "table.csv", group_column=None))) == 60
+    by_speaker = data.Options(class_column="speaker", exact_labels=True)
+    assert "s0" in data.open_dataset(tmp_path / "table.csv", by_speaker).class_names
+    # Scoring draws no splits, and a run that has begun has drawn its own.
+    known = data.open_dataset(arrays)
+    scored = data.open_evaluation(tmp_path / "table.csv", known.class_names, known.preprocessing)
+    assert len(scored) == 60
+    assert data.open_dataset(tmp_path / "table.csv", preprocessing=known.preprocessing).test
     with refused("'patient'"):
         rows_of(tmp_path / "table.csv", group_column="patient")

@@ -33,7 +33,7 @@ from hyperjax.data.labels import (
 )
 from hyperjax.data.masks import MaskFiles
 from hyperjax.data.options import Options
-from hyperjax.data.sources.columns import Column, find_column, no_such_column, read_columns
+from hyperjax.data.sources.columns import Column, find_column, letters, no_such_column, read_columns
 from hyperjax.data.sources.table_targets import TargetColumns
 from hyperjax.errors import UserError
 
@@ -56,7 +56,8 @@ def is_table(file: str) -> bool:
 
 def read_table(path: Path, name: str, options: Options, kind: str) -> Source:
     """The source made of the files that the table lists. The order of its rows does not matter."""
-    rows, names = _rows(path, options, kind)
+    lines, columns = read_columns(path, options)
+    rows, names = _rows(path, lines, columns, options, kind)
     rows = _present(path, _distinct(path, rows), options.skip_corrupt)
     rows.sort(key=lambda row: composed(row.file))
     by_split: dict[str, list[_Row]] = {}
@@ -82,6 +83,7 @@ def read_table(path: Path, name: str, options: Options, kind: str) -> Source:
         names = list(options.class_names) if kind == SEGMENTATION else names
         source = source_with_targets(name, kind, names, naming, splits)
     groups = {s: [row.group for row in members] for s, members in by_split.items() if rows[0].group}
+    source = dataclasses.replace(source, likely_groups=_likely_groups(columns, options))
     return source.with_parts(groups={s: as_groups(each, name) for s, each in groups.items()})
 
 
@@ -100,15 +102,14 @@ def _targets(
     return FileImages(path.parent, files, options.layout)
 
 
-def _rows(path: Path, options: Options, kind: str) -> tuple[list[_Row], list[str]]:
+def _rows(
+    path: Path, lines: list[int], columns: list[Column], options: Options, kind: str
+) -> tuple[list[_Row], list[str]]:
     """The rows, and any names that the headings give to a model's outputs."""
-    lines, columns = read_columns(path, options)
     files = find_column(path, columns, "file_column", options.file_column)
     assert files
-    wanted, groups = (
-        TargetColumns(path, lines, columns, options, kind),
-        _groups(path, columns, options),
-    )
+    wanted = TargetColumns(path, lines, columns, options, kind)
+    groups = _groups(path, columns, options)
     single = wanted.single()
     others = [c for c in columns if not any(c is known for known in (files, single, groups))]
     splits = _split_column(path, columns, others, options, has_classes=single is not None)
@@ -146,15 +147,18 @@ def _groups(path: Path, columns: list[Column], options: Options) -> Column | Non
     """A table that is only scored may lack them."""
     if options.group_column:
         return find_column(path, columns, "group_column", options.group_column, ["group"])
-    chosen = options.class_column, options.target_column
-    likely = [c for c in columns if _LIKE_GROUPS.fullmatch(c.heading) and c.heading not in chosen]
-    if likely and options.group_column is not None:
-        log.warning(
-            "%s has a column %r. To keep each of those in one split, set "
-            "--config.data.group_column to it, or else to None.",
-            *(path, likely[0].heading),
-        )
     return None
+
+
+def _likely_groups(columns: list[Column], options: Options) -> str:
+    keys = options.file_column, options.class_column, options.target_column, options.split_column
+    chosen = {letters(heading) for key in keys if key for heading in key.split(",")}
+    for column in columns:
+        is_likely = _LIKE_GROUPS.fullmatch(column.heading) and letters(column.heading) not in chosen
+        # A column "group" with cells such as "train" holds splits.
+        if is_likely and TRAIN not in map(_split_of, set(column.cells)):
+            return column.heading
+    return ""
 
 
 @functools.lru_cache(_MOST_SPLITS)
